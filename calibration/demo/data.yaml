@@ -1,0 +1,7 @@
+train: images/train
+val: images/val
+names:
+- scratch
+- pit
+- rust
+- crack

@@ -1,0 +1,102 @@
+"""What a user can ask for. Free of heavy imports, so that `--help` is quick."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from deploykit.core.errors import DeploykitError
+
+
+class Choice(str, Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Precision(Choice):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8 = "int8"
+
+
+class PConvForm(Choice):
+    AUTO = "auto"
+    SLICED = "sliced"
+    GROUPED = "grouped"
+    DENSE = "dense"
+    FOLDED = "folded"
+
+
+class Resize(Choice):
+    LETTERBOX = "letterbox"
+    STRETCH = "stretch"
+    CROP = "crop"
+
+
+class TaskName(Choice):
+    DETECT = "detect"
+    CLASSIFY = "classify"
+    LANDMARKS = "landmarks"
+    TENSORS = "tensors"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """How to load a model and feed it. None means: take it from the checkpoint."""
+
+    code: Sequence[Path] = ()
+    arch: str | None = None
+    task: TaskName | None = None
+    imgsz: int | tuple[int, int] | None = None
+    batch: int | None = None
+    dynamic: bool = False
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    bgr: bool | None = None
+    resize: Resize | None = None
+
+    def __post_init__(self) -> None:
+        if self.size and min(self.size) < 1:
+            raise DeploykitError(f"--imgsz {self.imgsz} is not a size.", "Give pixels, such as 640 or 384x640.")
+        if self.batch is not None and self.batch < 1:
+            raise DeploykitError(f"--batch {self.batch} is not a batch size.", "Give 1 or more.")
+        if self.mean and max(self.mean) > 1:
+            raise DeploykitError(
+                "--mean is above 1, but it applies to pixels already scaled to 0..1.", "Divide --mean and --std by 255."
+            )
+        if self.std and min(self.std) <= 0:
+            raise DeploykitError("--std must be above 0.", "Give 1 for a model that does not divide its input.")
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        return (self.imgsz, self.imgsz) if isinstance(self.imgsz, int) else self.imgsz
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(SourceOptions):
+    output: Path | None = None
+    target: str = "jetpack6"
+    precision: Precision | None = None
+    fp16_pconv: bool = False
+    int8_head: bool = False
+    keep_float: Sequence[str] = ()
+    pconv: PConvForm = PConvForm.AUTO
+    data: Path | None = None
+    calib: Path | None = None
+    max_drop: float | None = None
+    conf: float = 0.25
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.fp16_pconv or self.int8_head) and self.precision not in (None, Precision.INT8):
+            raise DeploykitError(
+                f"--fp16-pconv and --int8-head mean INT8, which contradicts --precision {self.precision}.",
+                "Drop one of the two.",
+            )
+        if not 0 < self.conf < 1:
+            raise DeploykitError(f"--conf {self.conf} is not a probability.", "Give a value between 0 and 1.")
+        if self.max_drop is not None and not self.max_drop >= 0:
+            raise DeploykitError(f"--max-drop {self.max_drop} is not a loss.", "Give the points you can lose, such as 1.")
+
+    def precision_or(self, default: Precision) -> Precision:
+        return Precision.INT8 if self.fp16_pconv or self.int8_head else self.precision or default

@@ -1,0 +1,21 @@
+"""How long work reports on itself without printing."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Progress:
+    """Reports nothing. The command line passes a subclass that draws bars."""
+
+    def track(self, items: Iterable[T], description: str, total: int) -> Iterable[T]:
+        return items
+
+    @contextmanager
+    def stage(self, description: str) -> Iterator[None]:
+        yield
+
+
+SILENT = Progress()

@@ -1,0 +1,14 @@
+"""The base of everything that is written into a bundle."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+
+class Record(BaseModel):
+    # An overflow is a result too, so infinities must survive the trip through JSON.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")

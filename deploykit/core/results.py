@@ -1,0 +1,98 @@
+"""What commands return. Results are data: only `report` and `cli` turn them into text."""
+
+from pathlib import Path
+
+from pydantic import computed_field
+
+from deploykit.core.options import Choice, PConvForm, Precision
+from deploykit.core.record import Record
+
+
+class Verdict(Choice):
+    FAILED = "failed"
+    NUMERIC_ONLY = "numeric only"
+    SIMULATED = "simulated on the CPU"
+    VERIFIED = "verified on ONNX Runtime"
+    BUILT = "built, not run"
+
+
+class Check(Record):
+    """One measured figure, and the most that it may be."""
+
+    subject: str
+    name: str
+    value: float
+    limit: float
+    remedy: str = ""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return self.value <= self.limit  # False for NaN.
+
+
+class Accuracy(Record):
+    """The task's metric on labelled images, in points."""
+
+    metric: str
+    images: int
+    reference: float
+    exported: float
+    drop_interval: tuple[float, float]  # Paired 95% bootstrap.
+    max_drop: float
+
+
+class Parity(Record):
+    verdict: Verdict
+    runtime: str
+    images: int
+    checks: tuple[Check, ...]
+    accuracy: Accuracy | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict is not Verdict.FAILED
+
+
+class Block(Record):
+    """A PConv. It is recorded when first recognised, because a folded one cannot be recognised again."""
+
+    name: str
+    channels: int
+    convolved: tuple[int, int]
+    form: PConvForm = PConvForm.SLICED
+    convolutions: tuple[str, ...] = ()  # The nodes that now do its spatial work.
+
+
+class GraphSize(Record):
+    nodes: int
+    convolutions: int
+    multiply_adds: int
+    weight_bytes: int
+
+
+class Rewrites(Record):
+    applied: dict[str, int]
+    declined: tuple[str, ...]
+    blocks: tuple[Block, ...]
+
+
+class ExportResult(Record):
+    source: str
+    folder: Path  # The bundle, or after a failed gate the folder with the report.
+    target: str
+    precision: Precision
+    rewrites: Rewrites
+    before: GraphSize
+    after: GraphSize
+    int8_share: float
+    pconvs_in_fp16: int
+    parity: Parity
+    notes: tuple[str, ...]
+
+
+class BuildResult(Record):
+    engine: Path
+    engine_bytes: int
+    tensorrt: str
+    verdict: Verdict

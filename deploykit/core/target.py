@@ -1,0 +1,37 @@
+"""What the rest of the toolchain may know about a place that a model runs."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Protocol
+
+from deploykit.core.options import Precision
+from deploykit.core.record import Tensors
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+
+class Runner(Protocol):
+    def __call__(self, feeds: Tensors, /) -> Tensors: ...
+
+
+class CostModel(Protocol):
+    def __call__(self, nodes: Collection["ir.Node"], /) -> float:
+        """The microseconds that these nodes take, where they stand in their graph."""
+
+
+class Dialect(Enum):
+    WEAK = "weakly typed"  # FP32 tensors; the metadata says what the builder may and must narrow.
+    STRONG = "strongly typed"  # Tensor types are the precisions.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSpec:
+    name: str
+    dialect: Dialect
+    opset: int
+    precisions: tuple[Precision, ...]  # The default comes first.
+    cost: CostModel
+    builds_engine: bool
+    int8_depthwise: bool = True

@@ -1,0 +1,1 @@
+"""Datasets, and the way from an image file to a model input."""

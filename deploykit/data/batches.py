@@ -1,0 +1,93 @@
+"""Model inputs, one batch at a time: from image files, and from seeded probes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from deploykit.core.errors import DeploykitError
+from deploykit.core.record import Array, Tensors
+from deploykit.core.signature import Port, Preprocessing, Signature
+from deploykit.data.dataset import Dataset
+from deploykit.data.preprocess import Placement, fit, normalise, read_image
+from deploykit.data.yolo import label_file, read_boxes
+
+
+@dataclass(frozen=True)
+class Batch:
+    feeds: Tensors
+    images: int = 0  # The leading rows that are real images. Repeats fill the last batch, and a probe has none.
+    labels: Sequence[Array] = ()  # For each image a class index, or rows of class, x1, y1, x2, y2 in input pixels.
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Reads its files anew on each pass, so memory does not grow with their number."""
+
+    dataset: Dataset
+    files: Sequence[str]
+    signature: Signature
+    labelled: bool = False
+    unreadable: set[str] = field(default_factory=set)
+
+    @property
+    def batch_size(self) -> int:
+        return self.signature.inputs[0].shape[0]
+
+    def __len__(self) -> int:
+        return -(-len(self.files) // self.batch_size)
+
+    def first(self, images: int) -> "ImageSet":
+        return replace(self, files=self.files[:images])
+
+    def __iter__(self) -> Iterator[Batch]:
+        port, how = self.signature.inputs[0], self.signature.preprocessing
+        assert how is not None
+        fitted = ((file, *fit(image, port.shape[2:], how)) for file, image in self._read())
+        while group := list(islice(fitted, self.batch_size)):
+            frames = np.stack([group[row % len(group)][1] for row in range(self.batch_size)])
+            labels = [self._label(file, placement) for file, _, placement in group] if self.labelled else []
+            yield Batch({port.name: normalise(frames, port.shape[1], how).astype(port.dtype, copy=False)}, len(group), labels)
+
+    def _read(self) -> Iterator[tuple[str, Array]]:
+        for file in self.files:
+            if (image := read_image(file)) is None:
+                self.unreadable.add(file)
+            else:
+                yield file, image
+        if self.unreadable.issuperset(self.files):
+            raise DeploykitError(
+                f"None of the images drawn from {self.dataset.location} can be read, such as {self.files[0]}.",
+                "Check that they exist, and are whole images and not Git LFS pointers.",
+            )
+
+    def _label(self, file: str, placement: Placement) -> Array:
+        if self.dataset.has_class_folders:
+            # A model that knows the folders' names may number them in its own order.
+            names = self.signature.names if set(self.dataset.names) <= set(self.signature.names) else self.dataset.names
+            return np.array(names.index(Path(file).parent.name))
+        boxes = read_boxes(file)
+        if self.signature.names and (boxes[:, 0] >= len(self.signature.names)).any():
+            raise DeploykitError(
+                f"{label_file(file)} has class {boxes[:, 0].max():.0f}, but the model has {len(self.signature.names)}.",
+                "Number the classes from 0, and use the dataset that the model was trained on.",
+            )
+        boxes[:, 1:] = boxes[:, 1:] * np.tile(placement[2:], 2) + np.tile(placement[:2], 2)
+        return boxes
+
+
+def probe(inputs: Sequence[Port], how: Preprocessing | None, seed: int) -> Batch:
+    """Coloured blobs for an image input, since grey datasets hide swapped channels. Noise for any other."""
+    rng = np.random.default_rng(seed)
+
+    def values(port: Port) -> Array:
+        if len(port.shape) != 4 or port.shape[1] not in (1, 3):
+            return rng.random(port.shape) * (1 if port.dtype.startswith("float") else 2)
+        blobs = rng.integers(256, size=(port.shape[0], 12, 12, 3), dtype=np.uint8)
+        frames = np.stack([cv2.resize(blob, port.shape[:1:-1]) for blob in blobs])
+        return normalise(frames, port.shape[1], how or Preprocessing())
+
+    return Batch({port.name: np.asarray(values(port), port.dtype) for port in inputs})

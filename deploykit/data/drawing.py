@@ -1,0 +1,45 @@
+"""Seeded draws from a dataset: the images that calibrate, that steer the search, and that judge."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
+
+from deploykit.data.dataset import Dataset
+from deploykit.data.yolo import read_boxes
+
+CALIBRATION_IMAGES, SEARCH_IMAGES, JUDGE_IMAGES = 256, 128, 1000
+_SPARE = 4  # Labels are read for this many candidates an image drawn, so a huge dataset costs no more.
+
+
+@dataclass(frozen=True)
+class Draw:
+    calibrate: Sequence[str]
+    search: Sequence[str]
+    judge: Sequence[str]
+
+
+def across_classes(dataset: Dataset, images: Sequence[str], count: int) -> list[str]:
+    """Up to `count` images, in an order whose every prefix covers the classes as evenly as it can."""
+    by_class = defaultdict(list)
+    for image in random.Random(0).sample(images, min(len(images), count * _SPARE)):
+        classes = read_boxes(image)[:1, 0].tolist() if dataset.has_boxes else [Path(image).parent]
+        by_class[tuple(classes)].append(image)
+    return [image for image in chain.from_iterable(zip_longest(*by_class.values())) if image][:count]
+
+
+def draw(dataset: Dataset, *, hold_back: bool) -> Draw:
+    """Without a `val` split, `hold_back` keeps a third of the images for judging; otherwise all of them judge."""
+    train, val = dataset.train, dataset.val
+    if not val or list(val) == list(train):
+        val = train
+        if hold_back and len(train) > 1:
+            shuffled = random.Random(0).sample(train, len(train))
+            held = max(len(train) // 3, 1)
+            val, train = shuffled[:held], shuffled[held:]
+    pool = across_classes(dataset, train, CALIBRATION_IMAGES + SEARCH_IMAGES) if hold_back else []
+    # A plain sample, since balancing the classes would bias the score.
+    judge = random.Random(0).sample(val, min(len(val), JUDGE_IMAGES))
+    return Draw(pool[:CALIBRATION_IMAGES], pool[-SEARCH_IMAGES:], across_classes(dataset, judge, len(judge)))

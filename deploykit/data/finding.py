@@ -1,0 +1,29 @@
+"""Which images an export uses."""
+
+from pathlib import Path
+
+from deploykit.core.errors import DeploykitError
+from deploykit.data.dataset import Dataset, is_image, read_folder
+from deploykit.data.yolo import read_yaml
+
+DEFAULT_FOLDER = Path("calibration")
+
+
+def open_dataset(path: Path) -> Dataset:
+    if not path.exists():
+        raise DeploykitError(f"The dataset {path} does not exist.", "Name a data.yaml or a folder of images.")
+    description = path / "data.yaml" if path.is_dir() else path
+    return read_yaml(description) if description.is_file() else read_folder(path)
+
+
+def locate_recorded(recorded: str, checkpoint: Path) -> Path | None:
+    """The dataset that a checkpoint names: as written, then from the checkpoint's folder and its parents."""
+    written = Path(recorded.replace("\\", "/"))
+    candidates = (folder / written for folder in (Path(), *checkpoint.resolve().parents))
+    return next((path.resolve() for path in candidates if path.exists()), None)
+
+
+def default_dataset() -> Dataset | None:
+    """Image files that lie directly in `./calibration`. Its subfolders may belong to other models."""
+    images = sorted(str(path) for path in DEFAULT_FOLDER.glob("*") if is_image(path.name))
+    return Dataset(DEFAULT_FOLDER, images) if images else None

@@ -1,0 +1,103 @@
+"""YOLO datasets: `data.yaml` and its label files. The `download` key is never read."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from deploykit.core.errors import DeploykitError
+from deploykit.core.record import Array
+from deploykit.data.dataset import Dataset, images_under
+
+
+def read_yaml(file: Path) -> Dataset:
+    try:
+        # Every scalar stays text: a class may be called `no`, `null` or `010`.
+        fields = yaml.load(file.read_bytes(), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise DeploykitError(f"{file} is not valid YAML: {error}", "Correct it, and save it as UTF-8.") from error
+    if not isinstance(fields, dict) or not fields.get("train"):
+        raise DeploykitError(f"{file} has no `train` entry.", "Add `train:` and `val:`, each naming a folder of images.")
+    # `path` often names a folder on the machine that trained the model, so the file's own folder is tried as well.
+    declared = _portable(fields.get("path") or ".")
+    roots = [file.parent / declared, *([declared] if declared != Path() else []), file.parent]
+    train, val = (_split(entry, roots, file) for entry in (fields["train"], fields.get("val") or fields.get("validation")))
+    labelled = any(label_file(image).parent.is_dir() for image in (val or train)[:1])
+    return Dataset(file, train, val, _names(fields, file), has_boxes=labelled)
+
+
+def _portable(path: object) -> Path:
+    return Path(str(path).replace("\\", "/")).expanduser()
+
+
+def _split(entry: Any, roots: list[Path], file: Path) -> list[str]:
+    images = []
+    for item in entry if isinstance(entry, list) else [entry] if entry else []:
+        written = _portable(item)
+        # Roboflow writes `../train/images` for a folder that lies beside the file.
+        spellings = (written, Path(*(part for part in written.parts if part != "..")))
+        found = next((root / path for root in roots for path in spellings if (root / path).exists()), None)
+        listed = [] if found is None else images_under(found) if found.is_dir() else _listed_in(found)
+        if not listed:
+            raise DeploykitError(
+                f"{file} names {item}, but there are no images at {roots[0] / written}.",
+                "Correct that entry, or the `path` that it is relative to.",
+            )
+        images += listed
+    return images
+
+
+def _listed_in(file: Path) -> list[str]:
+    return [str(file.parent / _portable(line.strip())) for line in _lines(file) if line.strip()]
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        return file.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise DeploykitError(f"{file} is not UTF-8 text.", "Save it again as UTF-8.") from error
+
+
+def _names(fields: dict[str, Any], file: Path) -> tuple[str, ...]:
+    names, count = fields.get("names"), fields.get("nc")
+    try:
+        if isinstance(names, dict):
+            names = [names[str(index)] for index in range(len(names))]
+        if not isinstance(names, list):
+            names = [f"class_{index}" for index in range(int(count or 0))]
+        if count and int(count) != len(names):
+            raise ValueError(count)
+    except (KeyError, ValueError, TypeError) as error:
+        raise DeploykitError(
+            f"The classes in {file} do not add up.", "Number `names` from 0 with no gaps, and make `nc` their count."
+        ) from error
+    return tuple(map(str, names))
+
+
+def label_file(image: str) -> Path:
+    before, found, after = f"{Path(image).absolute()}".rpartition(f"{os.sep}images{os.sep}")
+    return (Path(before or os.sep, "labels", after) if found else Path(image)).with_suffix(".txt")
+
+
+def read_boxes(image: str) -> Array:
+    """Rows of class, x1, y1, x2, y2, as fractions of the image. A polygon gives the box around it."""
+    file, rows = label_file(image), []
+    for number, line in enumerate(_lines(file) if file.exists() else [], 1):
+        if not line.strip():
+            continue
+        try:
+            label, *numbers = map(float, line.split())
+            points = np.reshape(numbers, (-1, 2))
+            if len(points) < 2 or label < 0 or not label.is_integer() or not np.abs(points).max() < 1.5:
+                raise ValueError(line)
+        except ValueError as error:
+            raise DeploykitError(
+                f"Line {number} of {file} is not a YOLO label: {line.strip()!r}.",
+                "Write `class x y width height`, with spaces between, as fractions of the image.",
+            ) from error
+        if len(points) == 2:
+            points = np.array([points[0] - points[1] / 2, points[0] + points[1] / 2])
+        rows.append([label, *points.min(0), *points.max(0)])
+    return np.reshape(rows, (-1, 5))

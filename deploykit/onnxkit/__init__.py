@@ -1,0 +1,1 @@
+"""ONNX plumbing, with no knowledge of tasks or targets."""

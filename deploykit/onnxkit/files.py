@@ -1,0 +1,59 @@
+"""Reading ONNX files, and changing their opset."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import version_converter
+
+from deploykit.core.errors import DeploykitError
+from deploykit.onnxkit import provenance
+
+IR_VERSION = 10  # The first with metadata on nodes, and the last that JetPack 6's ONNX Runtime opens.
+
+
+def load(path: Path) -> ir.Model:
+    try:
+        proto = onnx.load(path, format="protobuf")  # It refuses external data from outside the model's folder.
+        onnx.checker.check_model(proto)
+    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
+        raise DeploykitError(
+            f"{path} is not a valid ONNX file: {error}", "Copy or export it again, with any external data beside it."
+        ) from error
+    return from_proto(proto)
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    """A model whose tensors carry every type and shape that can be inferred."""
+    return ir.serde.deserialize_model(onnx.shape_inference.infer_shapes(proto, data_prop=True))
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """Drops inner types and shapes, which edits leave stale and every reader infers again."""
+    proto = ir.serde.serialize_model(model)
+    del proto.graph.value_info[:]
+    return proto
+
+
+def to_bytes(model: ir.Model) -> bytes:
+    return bytes(to_proto(model).SerializeToString())
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports[""]
+
+
+def with_opset(model: ir.Model, opset: int) -> ir.Model:
+    if opset_of(model) == opset:
+        return model
+    try:
+        converted = from_proto(version_converter.convert_version(to_proto(model), opset))
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise DeploykitError(
+            f"The graph is opset {opset_of(model)}, and cannot be converted to the target's opset {opset}: {error}",
+            f"Give deploykit the checkpoint, or an ONNX file exported with opset {opset} or lower.",
+        ) from error
+    converted.ir_version = IR_VERSION
+    provenance.restore(converted.graph, model.graph)
+    return converted

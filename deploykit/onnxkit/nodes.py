@@ -1,0 +1,137 @@
+"""Small questions about nodes and tensors, and small edits."""
+
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.core.record import Array
+
+# These only pick values from their input, so they commute with rounding and with a positive scale.
+MOVES_DATA = frozenset(
+    {"Concat", "Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+)
+ACTIVATIONS = frozenset({"Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
+MEASURED_SHAPE = "deploykit.shape"
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    assert item.name is not None
+    return item.name
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def variables(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are computed at run time."""
+    return [value for value in operands(node) if value.const_value is None]
+
+
+def constant(node: ir.Node, index: int) -> Array | None:
+    """The node's input at `index`, if it is present and known."""
+    value = node.inputs[index] if index < len(node.inputs) else None
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def shape_of(value: ir.Value) -> tuple[int, ...]:
+    """The static shape, or else the one that `annotate_shapes` measured."""
+    if MEASURED_SHAPE not in value.meta:
+        value.meta[MEASURED_SHAPE] = value.shape.numpy() if value.shape is not None and value.shape.is_static() else ()
+    shape: tuple[int, ...] = value.meta[MEASURED_SHAPE]
+    return shape
+
+
+def made_by(value: ir.Value, *op_types: str) -> ir.Node | None:
+    producer = value.producer()
+    return producer if producer is not None and producer.op_type in op_types else None
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+
+
+def is_depthwise(conv: ir.Node) -> bool:
+    return bool(attribute(conv, "group", 1) > 1 and shape_of(operands(conv)[1])[1] == 1)
+
+
+def is_nearest(node: ir.Node) -> bool:
+    return node.op_type == "Resize" and attribute(node, "mode", "nearest") == "nearest"
+
+
+class Activation(NamedTuple):
+    """One elementwise non-linearity: a single node, or a gate and a Mul, as SiLU is."""
+
+    nodes: tuple[ir.Node, ...]
+
+    @property
+    def output(self) -> ir.Value:
+        return self.nodes[-1].outputs[0]
+
+    @property
+    def input(self) -> ir.Value:
+        return operands(self.nodes[0])[0]
+
+
+def activation_after(value: ir.Value) -> Activation | None:
+    """The activation that is all that reads `value`."""
+    readers = value.consumers()
+    gate = next((node for node in readers if node.op_type in ACTIVATIONS and variables(node) == [value]), None)
+    if gate is None or value.is_graph_output():
+        return None
+    if len(readers) == 1:
+        return Activation((gate,))
+    product = sole_reader(gate.outputs[0])
+    if product is not None and product.op_type == "Mul" and set(readers) == {gate, product}:
+        return Activation((gate, product))
+    return None
+
+
+def activation_before(value: ir.Value) -> Activation | None:
+    producer = value.producer()
+    candidates = (activation_after(source) for source in (variables(producer) if producer else ()))
+    return next((found for found in candidates if found and found.output is value), None)
+
+
+def new_constant(array: Array, name: str | None = None) -> ir.Value:
+    tensor = ir.Tensor(np.require(array, requirements="C"), name=name)
+    return ir.Value(name=name, shape=ir.Shape(tensor.shape), type=ir.TensorType(tensor.dtype), const_value=tensor)
+
+
+def new_node(
+    op_type: str,
+    inputs: Iterable[ir.Value | None],
+    name: str,
+    dtype: ir.DataType,
+    attributes: Mapping[str, Any] | None = None,
+) -> ir.Node:
+    """A node with one output, which shares its name."""
+    output = ir.Value(name=name, type=ir.TensorType(dtype))
+    return ir.node(op_type, list(inputs), attributes, outputs=[output], name=name)
+
+
+def add_constant(graph: ir.Graph, array: Array, name: str) -> ir.Value:
+    value = new_constant(array, unused_name(name, graph.initializers))
+    graph.register_initializer(value)
+    return value
+
+
+def unused_name(wanted: str, taken: Container[str]) -> str:
+    name, number = wanted, 0
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    return name
+
+
+def drop_unused_constants(graph: ir.Graph) -> None:
+    for name, value in list(graph.initializers.items()):
+        if not value.uses() and not value.is_graph_output():
+            del graph.initializers[name]

@@ -1,0 +1,70 @@
+"""Where each node came from. It is kept on the node, so it survives rewriting and saving."""
+
+import os
+import re
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from deploykit.onnxkit.nodes import name_of, unused_name
+
+MODULES_KEY, PCONVS_KEY = "deploykit.modules", "deploykit.pconvs"
+
+
+@dataclass(frozen=True)
+class Origin:
+    modules: frozenset[str] = frozenset()
+    pconvs: frozenset[str] = frozenset()  # The blocks whose spatial convolution this is.
+
+    def __or__(self, other: "Origin") -> "Origin":
+        return Origin(self.modules | other.modules, self.pconvs | other.pconvs)
+
+    @property
+    def module(self) -> str:
+        """The innermost module that holds them all."""
+        return ".".join(os.path.commonprefix([path.split(".") for path in self.modules]))
+
+
+def origin_of(node: ir.Node) -> Origin:
+    return Origin(*(frozenset(node.metadata_props.get(key, "").splitlines()) for key in (MODULES_KEY, PCONVS_KEY)))
+
+
+def set_origin(node: ir.Node, origin: Origin) -> None:
+    for key, names in ((MODULES_KEY, origin.modules), (PCONVS_KEY, origin.pconvs)):
+        if names:
+            node.metadata_props[key] = "\n".join(sorted(names))
+
+
+def label(node: ir.Node) -> str:
+    """What to call a node in a message."""
+    return origin_of(node).module or node.name or node.op_type
+
+
+def module_path(node: ir.Node) -> str:
+    """The path that PyTorch's exporters leave: `/model.4/m/m.0/cv1/Conv` is `model.4.m.0.cv1`."""
+    if scopes := re.findall(r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", "")):
+        return str(scopes[max(len(scopes) - 2, 0)])
+    path: list[str] = []
+    for scope in (node.name or "").split("/")[1:-1]:
+        if path and scope.startswith(f"{path[-1]}."):  # A numbered child repeats its container's name.
+            path.pop()
+        path.append(scope)
+    return ".".join(path)
+
+
+def stamp(graph: ir.Graph) -> None:
+    """Gives each node a unique name, and the path of its module."""
+    taken: set[str] = set()
+    for node in graph:
+        if not origin_of(node).modules and (path := module_path(node)):
+            set_origin(node, Origin(frozenset({path})))
+        node.name = unused_name(node.name or f"{node.op_type}_{name_of(node.outputs[0])}", taken)
+        taken.add(node.name)
+
+
+def restore(graph: ir.Graph, earlier: ir.Graph) -> None:
+    """Copies origins from `earlier`, after a library has rebuilt the graph without them."""
+    origins = {node.name: origin_of(node) for node in earlier}
+    for node in graph:
+        set_origin(node, origins.get(node.name, Origin()))
+    stamp(graph)
