@@ -24,6 +24,10 @@ class Origin:
         """The innermost module that holds them all."""
         return ".".join(os.path.commonprefix([path.split(".") for path in self.modules]))
 
+    @property
+    def label(self) -> str:
+        return self.module or min(self.modules, default="")
+
 
 def origin_of(node: ir.Node) -> Origin:
     return Origin(*(frozenset(node.metadata_props.get(key, "").splitlines()) for key in (MODULES_KEY, PCONVS_KEY)))
@@ -37,15 +41,18 @@ def set_origin(node: ir.Node, origin: Origin) -> None:
 
 def label(node: ir.Node) -> str:
     """What to call a node in a message."""
-    return origin_of(node).module or node.name or node.op_type
+    return origin_of(node).label or node.name or node.op_type
 
 
 def module_path(node: ir.Node) -> str:
     """The path that PyTorch's exporters leave: `/model.4/m/m.0/cv1/Conv` is `model.4.m.0.cv1`."""
     if scopes := re.findall(r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", "")):
         return str(scopes[max(len(scopes) - 2, 0)])
+    name = node.name or ""
+    if not name.startswith("/"):
+        return name  # Another exporter's file: the node's name is all that there is to go by.
     path: list[str] = []
-    for scope in (node.name or "").split("/")[1:-1]:
+    for scope in name.split("/")[1:-1]:
         if path and scope.startswith(f"{path[-1]}."):  # A numbered child repeats its container's name.
             path.pop()
         path.append(scope)

@@ -1,0 +1,1 @@
+"""One rule a file. None reads a class or a node name."""

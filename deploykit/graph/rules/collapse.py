@@ -1,0 +1,141 @@
+"""Removes tensors from between affine layers, by substituting what each equals into all that read it.
+
+This one rule merges parallel branches, folds BatchNorm, multiplies out 1x1 chains across Add and Concat, cancels Split
+against Concat, moves a 1x1 ahead of a Resize, and folds PConv. The first removals often cost time that later ones win
+back, so it looks a few steps past a loss.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import onnx_ir as ir
+
+from deploykit.graph.affine import DeclinedError
+from deploykit.graph.draft import Draft
+from deploykit.graph.driver import Driver, Offer
+from deploykit.graph.reading import ROUTING, read
+from deploykit.graph.region import Region
+from deploykit.graph.writing import Spelling, Writer, spellings
+from deploykit.onnxkit.nodes import sole_reader
+
+_PATIENCE = 4  # Steps without a new best before the search gives up.
+_MOST_STEPS = 16
+_OFFERS = 3  # The search prices each tensor alone; the driver prices its best few exactly.
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Tensors to write anew, and the tensors between them that are then not needed."""
+
+    kept: dict[ir.Value, Region]
+    removed: tuple[ir.Value, ...] = ()
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        makers = dict.fromkeys(value.producer() for value in (*self.kept, *self.removed))
+        gone = {*self.kept, *self.removed}
+        return [node for node in makers if node is not None and gone.issuperset(node.outputs)]
+
+
+@dataclass
+class Search:
+    driver: Driver
+    opaque: frozenset[str] = frozenset()  # Operators to treat as non-linear.
+    _priced: dict[Region, tuple[float, Spelling]] = field(default_factory=dict)
+    _substituted: dict[tuple[Region, Region], Region] = field(default_factory=dict)
+
+    def region_of(self, value: ir.Value) -> Region | None:
+        maker = value.producer()
+        return None if maker is None or maker.op_type in self.opaque or maker.graph is not self.driver.graph else read(value)
+
+    def without(self, cut: Cut, value: ir.Value) -> Cut | None:
+        """The cut with one more tensor removed, if every reader can do without it."""
+        inner = cut.kept.get(value) or self.region_of(value)
+        if inner is None or value.is_graph_output():
+            return None
+        kept = {other: region for other, region in cut.kept.items() if other is not value}
+        for output in (output for reader in value.consumers() for output in reader.outputs):
+            if output not in kept and output not in cut.removed:
+                if (region := self.region_of(output)) is None:
+                    return None
+                kept[output] = region
+        for output, region in kept.items():
+            if value in region.sources:
+                try:
+                    if (region, inner) not in self._substituted:
+                        self._substituted[region, inner] = region.substitute(value, inner)
+                except DeclinedError as reason:
+                    self.driver.decline(value, output, reason)
+                    return None
+                kept[output] = self._substituted[region, inner]
+        return Cut(kept, (*cut.removed, value))
+
+    def cheapest(self, value: ir.Value, region: Region) -> tuple[float, Spelling]:
+        if region not in self._priced:
+            priced = ((self._price(value, spelling), spelling) for spelling in spellings(region))
+            self._priced[region] = min(priced, key=lambda pair: pair[0])
+        return self._priced[region]
+
+    def _price(self, value: ir.Value, spelling: Spelling) -> float:
+        draft = Draft()
+        try:
+            Writer(draft, {value: spelling}).write_all()
+            return self.driver.cost(draft.nodes)
+        except DeclinedError:
+            return math.inf
+        finally:
+            draft.discard()
+
+    def saving(self, cut: Cut) -> float:
+        return self.driver.cost(cut.nodes) - sum(self.cheapest(*pair)[0] for pair in cut.kept.items())
+
+    def explore(self, cut: Cut) -> list[Cut]:
+        """Takes the most promising removal again and again, and returns the cuts on the way, best first."""
+        path: list[tuple[float, Cut]] = []
+        best, since_best = -math.inf, 0
+        while since_best < _PATIENCE and len(path) < _MOST_STEPS:
+            sources = dict.fromkeys(source for region in cut.kept.values() for source in region.sources)
+            steps = [(self.saving(step), step) for source in sources if (step := self.without(cut, source))]
+            if not steps:
+                break
+            saving, cut = max(steps, key=lambda pair: pair[0])
+            path.append((saving, cut))
+            best, since_best = (saving, 0) if saving > best else (best, since_best + 1)
+        return [cut for _, cut in sorted(path, key=lambda pair: -pair[0])]
+
+    def build(self, cut: Cut, draft: Draft) -> dict[ir.Value, ir.Value]:
+        return Writer(draft, {value: self.cheapest(value, region)[1] for value, region in cut.kept.items()}).write_all()
+
+    def offers(self, node: ir.Node) -> Iterator[Offer]:
+        if (region := self.region_of(node.outputs[0])) is not None:
+            for cut in self.explore(Cut({node.outputs[0]: region}))[:_OFFERS]:
+                yield Offer(_describe(cut), partial(self.build, cut))
+
+
+def merge(node: ir.Node, driver: Driver) -> Iterator[Offer]:
+    """Leaves Slice and Concat where they are, so that a PConv can still be recognised."""
+    return Search(driver, opaque=ROUTING).offers(node)
+
+
+def collapse(node: ir.Node, driver: Driver) -> Iterator[Offer]:
+    search, reader = Search(driver), sole_reader(node.outputs[0])
+    if reader is None or search.region_of(reader.outputs[0]) is None or node.op_type in ("Conv", "Gemm"):
+        yield from search.offers(node)  # Otherwise the search from the reader covers this node.
+
+
+def _describe(cut: Cut) -> str:
+    operators = [node.op_type for node in cut.nodes]
+    layers = sum(op in ("Conv", "Gemm", "MatMul", "AveragePool") for op in operators)
+    if "Resize" in operators and layers:
+        return "1x1 moved ahead of a Resize"
+    if {"Slice", "Split"} & set(operators):
+        return "channel split simplified"
+    if "Concat" not in operators and {"Add", "Sub", "Sum"} & set(operators) and len(cut.kept) == 1:
+        region = next(iter(cut.kept.values()))
+        if len(region.sources) == 1:
+            return "branch merged"
+    if layers > 1:
+        return "chain multiplied out"
+    return "BatchNorm folded" if "BatchNormalization" in operators else "scale or Concat folded"

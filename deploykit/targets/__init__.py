@@ -1,0 +1,56 @@
+"""The places that a model can run, as data. Their back ends are imported only when used."""
+
+from dataclasses import replace
+
+from deploykit.core.errors import DeploykitError
+from deploykit.core.options import Precision
+from deploykit.core.target import Dialect, TargetSpec
+from deploykit.targets.costs import Roofline
+
+# An Orin Nano in FP16, derated from its data sheet. No board has been timed against these constants.
+_ORIN = Roofline(
+    launch=6,
+    dense_rate=2e6,
+    grouped_rate=5e5,
+    depthwise_rate=1.5e5,
+    bandwidth=2.5e4,
+    alignment=8,
+    slice_passes=1,
+    writes_into_concat=True,
+)
+# One x86 core with ONNX Runtime's blocked layout, which a Slice has to leave and enter again.
+_CPU = Roofline(
+    launch=1.5,
+    dense_rate=5.5e4,
+    grouped_rate=5e4,
+    depthwise_rate=1.5e4,
+    bandwidth=1e4,
+    alignment=16,
+    slice_passes=3,
+    writes_into_concat=False,
+)
+
+_JETPACK6 = TargetSpec(
+    name="jetpack6",
+    dialect=Dialect.WEAK,
+    opset=17,
+    precisions=(Precision.FP16, Precision.INT8, Precision.FP32),
+    cost=_ORIN,
+    builds_engine=True,
+)
+TARGETS = {
+    target.name: target
+    for target in (
+        replace(_JETPACK6, name="jetpack5", int8_depthwise=False),  # TensorRT 8.5 fails on it: NVIDIA/TensorRT#3385.
+        _JETPACK6,
+        replace(_JETPACK6, name="jetpack7"),
+        replace(_JETPACK6, name="tensorrt", dialect=Dialect.STRONG, opset=19),
+        replace(_JETPACK6, name="onnxruntime", precisions=(Precision.FP32,), cost=_CPU, builds_engine=False),
+    )
+}
+
+
+def target_named(name: str) -> TargetSpec:
+    if name not in TARGETS:
+        raise DeploykitError(f"There is no target called {name}.", f"Choose one of: {', '.join(TARGETS)}.")
+    return TARGETS[name]
