@@ -1,0 +1,191 @@
+"""Loads a checkpoint as data.
+
+A pickle may call a fixed list of data constructors. It may allocate `nn.Module` subclasses, but never call them. Any
+other class becomes an inert placeholder, and any other function is refused.
+"""
+
+import importlib
+import pickle
+import sys
+import types
+import zipfile
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO, Any, ClassVar
+
+import torch
+from torch import nn
+
+from deploykit.core.errors import DeploykitError
+
+_CONSTRUCTORS = {
+    "builtins": {"bytearray", "complex", "dict", "float", "frozenset", "int", "list", "range", "set", "slice", "tuple"},
+    "collections": {"OrderedDict"},
+    "_codecs": {"encode"},
+    "numpy": {"dtype", "ndarray"},
+    "numpy.core.multiarray": {"_reconstruct", "scalar"},
+    "numpy._core.multiarray": {"_reconstruct", "scalar"},
+    "torch": {"Size", "device"},
+    "torch._utils": {"_rebuild_parameter", "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"},
+}
+_PATHS = {"PosixPath": PurePosixPath, "WindowsPath": PureWindowsPath}  # Neither can be made on the other's system.
+_ACTIVATIONS = {"elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "mish", "relu", "relu6", "sigmoid", "silu", "tanh"}
+
+
+class Placeholder:
+    """Stands in for an object of a class that is missing, or that is no part of a model. It only keeps its state."""
+
+    stands_for: ClassVar[str]
+    why_missing: ClassVar[str | None] = None
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+    def __setitem__(self, key: object, value: object) -> None:
+        pass
+
+    def append(self, item: object) -> None:
+        pass
+
+    def __call__(self, *arguments: object, **keywords: object) -> None:
+        raise TypeError(f"it calls a {self.stands_for} from the checkpoint, and only nn.Module objects are loaded")
+
+
+def _refusal(what: str) -> DeploykitError:
+    return DeploykitError(
+        f"The checkpoint names {what}, which is neither data nor a PyTorch module. Nothing was run.",
+        "If you trust the file, load it yourself, save its state_dict, and export that with --arch.",
+    )
+
+
+def _forward_method(owner: object, name: str) -> object:
+    """`getattr`, as pickle spells `self.forward = self.forward_split_cat` and `torch.relu`."""
+    method = getattr(type(owner), name, None)
+    if isinstance(owner, nn.Module) and "forward" in name and isinstance(method, types.FunctionType):
+        return types.MethodType(method, owner)
+    if owner is torch._C._VariableFunctionsClass and name in _ACTIVATIONS:  # type: ignore[attr-defined]
+        return getattr(torch, name)
+    raise _refusal(f"the attribute {name!r}")
+
+
+class _Getattr:
+    """What the name `getattr` resolves to. It is not callable, so a module cannot keep it for later."""
+
+
+class _Unpickler(pickle._Unpickler):
+    """The pure-Python unpickler, because only it lets each opcode be checked."""
+
+    stack: list[Any]
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)  # type: ignore[misc]
+
+    def __init__(self, file: IO[bytes], **options: Any) -> None:
+        super().__init__(file, **options)
+        self._callable: list[object] = []
+
+    def find_class(self, module: str, name: str) -> Any:
+        module = {"__builtin__": "builtins", "copy_reg": "copyreg"}.get(module, module)
+        if (module, name) == ("builtins", "getattr"):
+            return _Getattr
+        if module.startswith("pathlib") and name in _PATHS:
+            self._callable.append(_PATHS[name])
+            return _PATHS[name]
+        try:
+            found: Any = self._import(module)
+            for part in name.split("."):
+                found = getattr(found, part)
+        except (ImportError, AttributeError) as error:
+            return self._placeholder(module, name, str(error))
+        if name in _CONSTRUCTORS.get(module, ()):
+            self._callable.append(found)
+            return found
+        is_activation = module in ("torch.nn.functional", "torch._C._nn") and name in _ACTIVATIONS
+        is_torch_data = isinstance(found, torch.dtype) or (module, name) == ("torch._C", "_VariableFunctionsClass")
+        if is_activation or is_torch_data or (isinstance(found, type) and issubclass(found, nn.Module)):
+            return found
+        if isinstance(found, type):
+            return self._placeholder(module, name, None)
+        raise _refusal(f"the function {module}.{name}")
+
+    @staticmethod
+    def _import(module: str) -> types.ModuleType:
+        if module in sys.modules:
+            return sys.modules[module]
+        parts = module.split(".")
+        if "__main__" in parts or parts[0] in sys.stdlib_module_names:  # Importing some of these runs a program.
+            raise ImportError(f"{module} is not imported for a checkpoint")
+        try:
+            return importlib.import_module(module)
+        except ImportError:
+            raise
+        except Exception as error:
+            raise ImportError(f"importing {module} raised {error!r}") from error
+
+    def _placeholder(self, module: str, name: str, why_missing: str | None) -> type:
+        self._callable.append(type(name, (Placeholder,), {"stands_for": f"{module}.{name}", "why_missing": why_missing}))
+        return self._callable[-1]  # type: ignore[return-value]
+
+    def _call(self, function: Any, arguments: tuple[Any, ...]) -> Any:
+        if function is _Getattr:
+            return _forward_method(*arguments)
+        if not any(function is allowed for allowed in self._callable):
+            raise _refusal(f"a call to {getattr(function, '__name__', 'an object')}")
+        return function(*arguments)
+
+    def _instantiate(self, cls: Any, arguments: list[Any]) -> None:
+        self.stack.append(self._call(cls, tuple(arguments)))
+
+    def _reduce(self) -> None:
+        arguments = self.stack.pop()
+        self.stack[-1] = self._call(self.stack[-1], arguments)
+
+    def _allocate(self) -> None:
+        arguments, cls = self.stack.pop(), self.stack.pop()
+        is_module = isinstance(cls, type) and issubclass(cls, nn.Module)
+        self.stack.append(object.__new__(cls) if is_module else self._call(cls, arguments))
+
+    def _allocate_with_keywords(self) -> None:
+        self.stack.pop()
+        self._allocate()
+
+    def _build(self) -> None:
+        state, instance = self.stack.pop(), self.stack[-1]
+        # Looked up on the class, since the pickle controls the instance's own attributes.
+        restore = getattr(type(instance), "__setstate__", None)
+        if restore is not None and not isinstance(instance, type):
+            restore(instance, state)
+        elif isinstance(instance, dict) and isinstance(state, dict) and set(state) <= {"_metadata"}:
+            vars(instance).update(state)
+        else:
+            raise _refusal(f"a change to a {type(instance).__name__}")
+
+    dispatch[pickle.REDUCE[0]] = _reduce
+    dispatch[pickle.NEWOBJ[0]] = _allocate
+    dispatch[pickle.NEWOBJ_EX[0]] = _allocate_with_keywords
+    dispatch[pickle.BUILD[0]] = _build
+
+
+_PICKLE_MODULE = types.SimpleNamespace(
+    __name__=__name__, Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load()
+)
+
+
+def load_as_data(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            # torch.load would hand a TorchScript archive to the JIT, past the unpickler.
+            if file.read(2) == b"PK" and any(n.endswith("/constants.pkl") for n in zipfile.ZipFile(file).namelist()):
+                raise DeploykitError(
+                    f"{path} is a TorchScript program, not a checkpoint.", "Give the checkpoint that it was made from."
+                )
+            file.seek(0)
+            return torch.load(file, map_location="cpu", pickle_module=_PICKLE_MODULE, weights_only=False)
+    except DeploykitError:
+        raise
+    except Exception as error:  # A damaged file can fail anywhere in the reader.
+        raise DeploykitError(
+            f"{path} is cut short or damaged: {error!r}.", "Copy or download the checkpoint again."
+        ) from error

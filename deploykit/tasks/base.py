@@ -1,0 +1,52 @@
+"""What every task provides. On its own, it serves outputs whose meaning is unknown."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from deploykit.core.record import Array, Tensors
+from deploykit.core.signature import Signature
+
+Scorer = Callable[[Array], float]  # From how often each image is counted, to the metric in points.
+
+
+class Measure(NamedTuple):
+    name: str
+    value: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Task:
+    signature: Signature
+    conf: float
+
+    metric: ClassVar[str | None] = None
+    max_drop: ClassVar[float] = 1.0
+
+    def decode(self, outputs: Tensors, row: int) -> Array:
+        """One image's result, small enough to keep for every image."""
+        return np.empty(0)
+
+    def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
+        """How far the decoded results differ. Empty if they give nothing to compare."""
+        return []
+
+    def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer | None:
+        return None
+
+    def distance(self, reference: Tensors, candidate: Tensors) -> float:
+        """A smooth squared error, so that what several layers add is about the sum of what each adds."""
+        pairs = ((part.of(reference).astype(float), part.of(candidate).astype(float)) for part in self.signature.parts)
+        return sum(float(np.square(a - b).sum() / (np.square(a).sum() + 1e-30)) for a, b in pairs)
+
+    def _output(self, outputs: Tensors) -> Array:
+        return outputs[self.signature.outputs[0].name]
+
+
+def share_of(name: str, count: float, total: int, rate: float) -> Measure:
+    """A share whose limit is `rate`, plus the three standard errors that so few cases allow."""
+    return Measure(name, count / total, min(rate + 3 * math.sqrt(rate * (1 - rate) / total), 1))

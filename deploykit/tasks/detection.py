@@ -1,0 +1,77 @@
+"""Object detection, in the layouts of YOLOv5 and of YOLOv8 onwards."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from deploykit.core.record import Array, Tensors
+from deploykit.tasks.base import Measure, Scorer, Task, share_of
+from deploykit.tasks.mean_ap import MeanAp, overlaps
+
+# Ultralytics' validation protocol.
+LOWEST_SCORE, NMS_IOU, MOST_DETECTIONS = 0.001, 0.7, 300
+_MOST_CANDIDATES = 3000
+# A detection counts as lost or gained only if the other side has nothing within this share of the threshold,
+# since any rounding at all tips a few that sit right on it.
+_NEAR_THRESHOLD = 0.8
+LOST_OR_GAINED, SCORE_SHIFT, BOX_MISMATCH = 0.1, 0.15, 0.15
+
+
+class Detection(Task):
+    metric = "mAP50-95"
+
+    def _candidates(self, outputs: Tensors) -> tuple[Array, Array]:
+        """Centres and sizes, and class scores, as `[batch, candidate, field]`."""
+        parts = {part.name: np.moveaxis(part.of(outputs), part.axis, 2) for part in self.signature.parts}
+        return parts["boxes"], parts["scores"] * parts["objectness"] if "objectness" in parts else parts["scores"]
+
+    def decode(self, outputs: Tensors, row: int) -> Array:
+        boxes, scores = (each[0] for each in self._candidates({name: out[row : row + 1] for name, out in outputs.items()}))
+        index, label = np.nonzero(scores > min(LOWEST_SCORE, self.conf * _NEAR_THRESHOLD))
+        best = np.argsort(-scores[index, label], kind="stable")[:_MOST_CANDIDATES]
+        index, label = index[best], label[best]
+        centre, size, score = boxes[index, :2], boxes[index, 2:], scores[index, label]
+        kept = cv2.dnn.NMSBoxesBatched(np.c_[centre - size / 2, size].tolist(), score.tolist(), label.tolist(), 0, NMS_IOU)
+        rows = np.c_[centre - size / 2, centre + size / 2, score, label].astype(np.float32)
+        return np.asarray(rows[np.array(kept, int)[:MOST_DETECTIONS]])
+
+    def _counterparts(self, these: Sequence[Array], those: Sequence[Array]) -> Array:
+        """For each confident detection: its class and score, and the best score and overlap that the other side offers."""
+        rows = []
+        for own, other in zip(these, those, strict=True):
+            own = own[own[:, 4] >= self.conf]
+            fit = overlaps(own, other) * (own[:, 5:6] == other[:, 5])
+            rows.append(np.c_[own[:, 5], own[:, 4], ((fit >= 0.5) * other[:, 4]).max(1, initial=0), fit.max(1, initial=0)])
+        return np.concatenate(rows)
+
+    def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
+        wanted = self._counterparts(reference, candidate)
+        label, _, answer, _ = np.concatenate([wanted, self._counterparts(candidate, reference)]).T
+        if not len(label):
+            return []
+        missed = answer < self.conf * _NEAR_THRESHOLD
+        what = f"detections lost or gained at {self.conf:g}"
+        by_class = (
+            share_of(f"{what}, worst class ({self._name(each)})", missed[label == each].sum(), (label == each).sum(), 2 * LOST_OR_GAINED)
+            for each in np.unique(label)
+        )
+        measures = [share_of(what, missed.sum(), len(missed), LOST_OR_GAINED), max(by_class, key=lambda m: m.value / m.limit)]
+        if len(wanted):
+            _, score, answer, fit = wanted.T
+            noise = 1 + 2 / len(wanted) ** 0.5
+            measures.append(Measure("shift in scores", abs(answer.sum() / score.sum() - 1), SCORE_SHIFT * noise))
+            measures.append(Measure("box mismatch (1 - IoU)", 1 - fit.mean(), BOX_MISMATCH * noise))
+        return measures
+
+    def _name(self, label: float) -> str:
+        return self.signature.names[int(label)]
+
+    def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
+        return MeanAp(decoded, labels)
+
+    def distance(self, reference: Tensors, candidate: Tensors) -> float:
+        (boxes, scores), (other_boxes, other_scores) = self._candidates(reference), self._candidates(candidate)
+        confidence = scores.max(2, keepdims=True)
+        moved = (boxes - other_boxes) / np.tile(np.abs(boxes[..., 2:]) + 1, 2)
+        return float(np.square(scores - other_scores).sum() + np.square(confidence * moved).sum())

@@ -1,0 +1,52 @@
+"""mAP50-95. Detections are rows of x1, y1, x2, y2, score, class, best first; labels are rows of class and corners."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from deploykit.core.record import Array
+
+THRESHOLDS = np.linspace(0.5, 0.95, 10)
+
+
+def overlaps(a: Array, b: Array) -> Array:
+    """The intersection over union of each box in `a` with each in `b`."""
+    common = (np.minimum(a[:, None, 2:4], b[:, 2:4]) - np.maximum(a[:, None, :2], b[:, :2])).clip(0).prod(2)
+    area_a, area_b = ((boxes[:, 2:4] - boxes[:, :2]).prod(1) for boxes in (a, b))
+    return np.asarray(common / (area_a[:, None] + area_b - common + 1e-9))
+
+
+def _true_positives(found: Array, labels: Array, thresholds: Array) -> Array:
+    """For each detection and threshold, whether it claims a label that no better detection has."""
+    fit = overlaps(found, labels[:, 1:]) * (found[:, 5:6] == labels[:, 0])
+    hits, claimed = np.zeros((len(found), len(thresholds)), bool), np.zeros((len(thresholds), len(labels)), bool)
+    for index in np.flatnonzero(fit.max(1, initial=0) >= thresholds[0]):
+        available = np.where(claimed, 0, fit[index])
+        hits[index] = available.max(1) >= thresholds
+        claimed[np.arange(len(thresholds)), available.argmax(1)] |= hits[index]
+    return hits
+
+
+class MeanAp:
+    """Matches once, so that each bootstrap resample is only a few cumulative sums."""
+
+    def __init__(self, found: Sequence[Array], labels: Sequence[Array], thresholds: Array = THRESHOLDS) -> None:
+        hits = np.concatenate([_true_positives(*pair, thresholds) for pair in zip(found, labels, strict=True)])
+        detections, classes = np.concatenate(found), np.concatenate(labels)[:, 0]
+        image_of_detection, image_of_label = (np.repeat(range(len(rows)), [len(r) for r in rows]) for rows in (found, labels))
+        ranking = np.argsort(-detections[:, 4], kind="stable")
+        self._classes = []
+        for label in np.unique(classes):
+            ranked = ranking[detections[ranking, 5] == label]
+            ranks = np.flatnonzero(hits[ranked].any(1))
+            self._classes.append((image_of_label[classes == label], image_of_detection[ranked], ranks, hits[ranked[ranks]]))
+
+    def __call__(self, weights: Array) -> float:
+        scores = []
+        for labelled, detected, ranks, hits in self._classes:
+            if wanted := weights[labelled].sum():
+                gained = hits * weights[detected[ranks], None]
+                precision = gained.cumsum(0) / weights[detected].cumsum()[ranks, None].clip(1)
+                envelope = np.maximum.accumulate(precision[::-1])[::-1]
+                scores.append((envelope * gained).sum(0).mean() / wanted)
+        return 100 * float(np.mean(scores)) if scores else 0.0
