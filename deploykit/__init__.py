@@ -1,1 +1,41 @@
-"""deploykit"""
+"""From a trained vision checkpoint to a fast, verified model on an edge device.
+
+Each function takes its command's options as keywords, and imports what it needs only when called. A failed gate is a
+result; bad input raises `DeploykitError`.
+"""
+
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deploykit.core.errors import DeploykitError
+
+if TYPE_CHECKING:
+    from deploykit.core.results import BuildResult, ExportResult, Parity
+
+__all__ = ["DeploykitError", "build", "check", "export"]
+
+
+def export(model: str | PathLike[str], **options: Any) -> "ExportResult":
+    """Rewrites, quantises and verifies a checkpoint or an ONNX file, and writes its bundle."""
+    from deploykit.core.options import ExportOptions
+    from deploykit.core.validation import validated
+    from deploykit.pipeline.export import export
+
+    return export(Path(model), validated(ExportOptions, options))
+
+
+def check(bundle: str | PathLike[str]) -> "Parity":
+    """Compares a bundle's graphs with its stored samples."""
+    from deploykit.pipeline.check import check_bundle
+
+    return check_bundle(Path(bundle))
+
+
+def build(bundle: str | PathLike[str], **options: Any) -> "BuildResult":
+    """Builds a bundle's TensorRT engine."""
+    from deploykit.core.options import BuildOptions
+    from deploykit.core.validation import validated
+    from deploykit.pipeline.build import build
+
+    return build(Path(bundle), validated(BuildOptions, options))

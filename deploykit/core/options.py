@@ -7,6 +7,8 @@ from pathlib import Path
 
 from deploykit.core.errors import DeploykitError
 
+DEFAULT_CONF = 0.25
+
 
 class Choice(str, Enum):
     def __str__(self) -> str:
@@ -75,7 +77,7 @@ class SourceOptions:
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(SourceOptions):
     output: Path | None = None
-    target: str = "jetpack6"
+    target: str | None = None  # The board's own JetPack on a Jetson, and JetPack 6 elsewhere.
     precision: Precision | None = None
     fp16_pconv: bool = False
     int8_head: bool = False
@@ -84,7 +86,7 @@ class ExportOptions(SourceOptions):
     data: Path | None = None
     calib: Path | None = None
     max_drop: float | None = None
-    conf: float = 0.25
+    conf: float = DEFAULT_CONF
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,7 +98,14 @@ class ExportOptions(SourceOptions):
         if not 0 < self.conf < 1:
             raise DeploykitError(f"--conf {self.conf} is not a probability.", "Give a value between 0 and 1.")
         if self.max_drop is not None and not self.max_drop >= 0:
-            raise DeploykitError(f"--max-drop {self.max_drop} is not a loss.", "Give the points you can lose, such as 1.")
+            raise DeploykitError(
+                f"--max-drop {self.max_drop} is not a loss.", "Give the points you can lose, such as 1."
+            )
 
     def precision_or(self, default: Precision) -> Precision:
         return Precision.INT8 if self.fp16_pconv or self.int8_head else self.precision or default
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    compute_capability: str | None = None

@@ -1,26 +1,34 @@
 """The precision of every layer, and the numbers that go with it."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from deploykit.core.options import Precision
-from deploykit.core.record import Record, Tensors
+from deploykit.core.record import Array, Record
 
 
 class LayerPlan(Record):
     precision: Precision
-    reason: str
+    reason: str = ""
     pinned: bool = False  # A builder that chooses precisions for itself must be told to keep this one.
+    error: float | None = None  # Its share of the output error that INT8 everywhere would cause, where measured.
+
+
+class Weights(NamedTuple):
+    kernel: Array  # Integers, where there are steps.
+    bias: Array
+    steps: Array | None = None  # The INT8 step of each output channel.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything `lower` needs beside the float graph. Layers are keyed by node name."""
+    """Everything `lower` needs beside the float graph. Layers and weights are keyed by node name."""
 
     precision: Precision
     layers: dict[str, LayerPlan] = field(default_factory=dict)  # An unlisted node is FP16, or FP32 in an FP32 plan.
-    scales: dict[str, float] = field(default_factory=dict)  # The INT8 step of each quantised tensor.
-    weight_scales: Tensors = field(default_factory=dict)  # The INT8 step of each output channel of each INT8 layer.
-    weights: Tensors = field(default_factory=dict)  # Replacements for the float graph's initializers.
+    scales: dict[str, float] = field(default_factory=dict)  # The step at which INT8 layers read each tensor.
+    weights: dict[str, Weights] = field(default_factory=dict)  # These replace the float graph's.
+    saturated: frozenset[str] = frozenset()  # ReLUs that are left out, because INT8's lower limit does their work.
 
     def layers_in(self, precision: Precision) -> set[str]:
         return {name for name, layer in self.layers.items() if layer.precision is precision}

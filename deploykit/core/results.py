@@ -47,8 +47,10 @@ class Parity(Record):
     runtime: str
     images: int
     checks: tuple[Check, ...]
+    agreement: dict[str, float] = {}  # How far the decoded results differ.
     accuracy: Accuracy | None = None
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
         return self.verdict is not Verdict.FAILED
@@ -77,6 +79,13 @@ class Rewrites(Record):
     blocks: tuple[Block, ...]
 
 
+class BuildResult(Record):
+    engine: Path
+    engine_bytes: int
+    tensorrt: str
+    verdict: Verdict
+
+
 class ExportResult(Record):
     source: str
     folder: Path  # The bundle, or after a failed gate the folder with the report.
@@ -86,13 +95,8 @@ class ExportResult(Record):
     before: GraphSize
     after: GraphSize
     int8_share: float
+    conversions: int  # Places where a tensor passes between INT8 and float.
     pconvs_in_fp16: int
     parity: Parity
     notes: tuple[str, ...]
-
-
-class BuildResult(Record):
-    engine: Path
-    engine_bytes: int
-    tensorrt: str
-    verdict: Verdict
+    engine: BuildResult | None = None

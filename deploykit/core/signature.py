@@ -1,5 +1,7 @@
 """The two ends of a model: what goes in, and what each piece of the output means."""
 
+import math
+
 from deploykit.core.options import Resize, TaskName
 from deploykit.core.record import Array, Record, Tensors
 
@@ -22,6 +24,19 @@ class Port(Record):
     name: str
     shape: tuple[int, ...]  # For a dynamic model, the shape that it was calibrated and checked at.
     dtype: str = "float32"
+    dynamic_axes: tuple[int, ...] = ()
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 4 and self.shape[1] in (1, 3)
+
+    def grown(self, stride: int) -> "Port":
+        """With another size on each dynamic axis: one more in the batch, and height and width unlike each other."""
+        step = math.lcm(stride, 32)
+        growth = {axis: step * (axis - 1) if axis > 1 else 1 for axis in self.dynamic_axes}
+        return self.model_copy(
+            update={"shape": tuple(size + growth.get(axis, 0) for axis, size in enumerate(self.shape))}
+        )
 
 
 class Part(Record):
@@ -46,12 +61,6 @@ class Signature(Record):
     preprocessing: Preprocessing | None = None
     names: tuple[str, ...] = ()
     stride: int = 1
-    dynamic: bool = False
-
-    @property
-    def takes_images(self) -> bool:
-        shape = self.inputs[0].shape
-        return len(self.inputs) == 1 and len(shape) == 4 and shape[1] in (1, 3)
 
     def part(self, name: str) -> Part | None:
         return next((part for part in self.parts if part.name == name), None)

@@ -20,6 +20,12 @@ class CostModel(Protocol):
     def __call__(self, nodes: Collection["ir.Node"], /) -> float:
         """The microseconds that these nodes take, where they stand in their graph."""
 
+    def int8_saving(self, conv: "ir.Node", /) -> float:
+        """The microseconds that a convolution is quicker in INT8."""
+
+    def conversion(self, value: "ir.Value", /) -> float:
+        """The microseconds that quantising a tensor takes, as a kernel of its own."""
+
 
 class Dialect(Enum):
     WEAK = "weakly typed"  # FP32 tensors; the metadata says what the builder may and must narrow.

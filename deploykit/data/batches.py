@@ -50,7 +50,9 @@ class ImageSet:
         while group := list(islice(fitted, self.batch_size)):
             frames = np.stack([group[row % len(group)][1] for row in range(self.batch_size)])
             labels = [self._label(file, placement) for file, _, placement in group] if self.labelled else []
-            yield Batch({port.name: normalise(frames, port.shape[1], how).astype(port.dtype, copy=False)}, len(group), labels)
+            yield Batch(
+                {port.name: normalise(frames, port.shape[1], how).astype(port.dtype, copy=False)}, len(group), labels
+            )
 
     def _read(self) -> Iterator[tuple[str, Array]]:
         for file in self.files:
@@ -84,7 +86,7 @@ def probe(inputs: Sequence[Port], how: Preprocessing | None, seed: int) -> Batch
     rng = np.random.default_rng(seed)
 
     def values(port: Port) -> Array:
-        if len(port.shape) != 4 or port.shape[1] not in (1, 3):
+        if not port.is_image:
             return rng.random(port.shape) * (1 if port.dtype.startswith("float") else 2)
         blobs = rng.integers(256, size=(port.shape[0], 12, 12, 3), dtype=np.uint8)
         frames = np.stack([cv2.resize(blob, port.shape[:1:-1]) for blob in blobs])

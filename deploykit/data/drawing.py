@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -30,8 +30,11 @@ def across_classes(dataset: Dataset, images: Sequence[str], count: int) -> list[
     return [image for image in chain.from_iterable(zip_longest(*by_class.values())) if image][:count]
 
 
-def draw(dataset: Dataset, *, hold_back: bool) -> Draw:
-    """Without a `val` split, `hold_back` keeps a third of the images for judging; otherwise all of them judge."""
+def draw(dataset: Dataset, *, hold_back: bool, avoiding: Collection[str] = ()) -> Draw:
+    """Without a `val` split, `hold_back` keeps a third of the images for judging; otherwise all of them judge.
+
+    `avoiding` holds images that judge elsewhere, and so may not calibrate.
+    """
     train, val = dataset.train, dataset.val
     if not val or list(val) == list(train):
         val = train
@@ -39,7 +42,9 @@ def draw(dataset: Dataset, *, hold_back: bool) -> Draw:
             shuffled = random.Random(0).sample(train, len(train))
             held = max(len(train) // 3, 1)
             val, train = shuffled[:held], shuffled[held:]
-    pool = across_classes(dataset, train, CALIBRATION_IMAGES + SEARCH_IMAGES) if hold_back else []
+    pool = across_classes(dataset, train, CALIBRATION_IMAGES + SEARCH_IMAGES)
+    judged = {Path(image).resolve() for image in avoiding}
+    pool = [image for image in pool if not judged or Path(image).resolve() not in judged] or pool
     # A plain sample, since balancing the classes would bias the score.
     judge = random.Random(0).sample(val, min(len(val), JUDGE_IMAGES))
-    return Draw(pool[:CALIBRATION_IMAGES], pool[-SEARCH_IMAGES:], across_classes(dataset, judge, len(judge)))
+    return Draw(pool[:CALIBRATION_IMAGES], pool[::-1][:SEARCH_IMAGES], across_classes(dataset, judge, len(judge)))

@@ -19,11 +19,15 @@ def read_yaml(file: Path) -> Dataset:
     except yaml.YAMLError as error:
         raise DeploykitError(f"{file} is not valid YAML: {error}", "Correct it, and save it as UTF-8.") from error
     if not isinstance(fields, dict) or not fields.get("train"):
-        raise DeploykitError(f"{file} has no `train` entry.", "Add `train:` and `val:`, each naming a folder of images.")
+        raise DeploykitError(
+            f"{file} has no `train` entry.", "Add `train:` and `val:`, each naming a folder of images."
+        )
     # `path` often names a folder on the machine that trained the model, so the file's own folder is tried as well.
     declared = _portable(fields.get("path") or ".")
     roots = [file.parent / declared, *([declared] if declared != Path() else []), file.parent]
-    train, val = (_split(entry, roots, file) for entry in (fields["train"], fields.get("val") or fields.get("validation")))
+    train, val = (
+        _split(entry, roots, file) for entry in (fields["train"], fields.get("val") or fields.get("validation"))
+    )
     labelled = any(label_file(image).parent.is_dir() for image in (val or train)[:1])
     return Dataset(file, train, val, _names(fields, file), has_boxes=labelled)
 

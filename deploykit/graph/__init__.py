@@ -5,7 +5,7 @@ import onnx_ir as ir
 from deploykit.core.options import PConvForm
 from deploykit.core.record import Tensors
 from deploykit.core.results import Rewrites
-from deploykit.core.target import CostModel
+from deploykit.core.target import TargetSpec
 from deploykit.graph import pconv
 from deploykit.graph.driver import Driver
 from deploykit.graph.rules.collapse import collapse, merge
@@ -16,10 +16,12 @@ from deploykit.graph.rules.split_convolution import split_convolution
 from deploykit.graph.simplify import simplify
 
 
-def optimise(raw: ir.Model, feeds: Tensors, cost: CostModel, form: PConvForm = PConvForm.AUTO) -> tuple[ir.Model, Rewrites]:
+def optimise(
+    raw: ir.Model, feeds: Tensors, target: TargetSpec, form: PConvForm = PConvForm.AUTO
+) -> tuple[ir.Model, Rewrites]:
     """The cheapest equal graph that the rules can find. `raw` is left as it is."""
     model = simplify(raw, feeds)
-    driver = Driver(model.graph, cost)
+    driver = Driver(model.graph, target.cost)
     driver.run(slice_assignment)
     driver.run(merge)
     matches = pconv.recognise(model.graph)

@@ -120,7 +120,9 @@ class Affine:
         """The groups that `channels` fills or lies within. Where it straddles some, one dense group."""
         size = total // self.groups
         groups = range(channels.start // size, -(-channels.stop // size))
-        return (self, groups) if len(groups) == 1 or len(groups) * size == len(channels) else (self.regrouped(1), range(1))
+        return (
+            (self, groups) if len(groups) == 1 or len(groups) * size == len(channels) else (self.regrouped(1), range(1))
+        )
 
     def _cut(self, kernel: Array, groups: int, read: range) -> "Affine":
         return replace(self, kernel=kernel, groups=groups, fill=None if self.fill is None else self.fill[read])
@@ -165,7 +167,9 @@ class Affine:
 
         strides = tuple(a * b for a, b in zip(self.strides, inner.strides, strict=True))
         mode, fill = (self.mode, None) if self.reads_border else (inner.mode, inner.fill)
-        return Affine(kernel, groups, strides, dilations, pads(inner.begin, self.begin), pads(inner.end, self.end), mode, fill)
+        return Affine(
+            kernel, groups, strides, dilations, pads(inner.begin, self.begin), pads(inner.end, self.end), mode, fill
+        )
 
     def require_border_of(self, bias: Array) -> None:
         """Padding moves ahead of a layer only if the border holds what that layer makes of zeros."""

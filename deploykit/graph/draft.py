@@ -40,7 +40,9 @@ class Draft:
         self.nodes.append(node)
         return node.outputs
 
-    def add(self, op_type: str, inputs: Sequence[Operand], shape: Sequence[int], origin: Origin, **attributes: Any) -> ir.Value:
+    def add(
+        self, op_type: str, inputs: Sequence[Operand], shape: Sequence[int], origin: Origin, **attributes: Any
+    ) -> ir.Value:
         return self.add_many(op_type, inputs, [shape], origin, attributes)[0]
 
     def slice(self, value: ir.Value, span: range, origin: Origin, axis: int = 1) -> ir.Value:
@@ -65,7 +67,9 @@ class Draft:
         copies = {like.input: value}
         for node in like.nodes:
             inputs = [None if each is None else copies.get(each, each) for each in node.inputs]
-            copies[node.outputs[0]] = self.add(node.op_type, inputs, shape_of(value), origin_of(node), **node.attributes)
+            copies[node.outputs[0]] = self.add(
+                node.op_type, inputs, shape_of(value), origin_of(node), **node.attributes
+            )
         return copies[like.output]
 
     def discard(self) -> None:

@@ -97,7 +97,11 @@ def _conv(node: ir.Node, value: ir.Value) -> Region | None:
 def _average_pool(node: ir.Node, value: ir.Value) -> Region | None:
     taps, channels = attribute(node, "kernel_shape"), shape_of(value)[1]
     affine = _windowed(node, Affine.of(np.full((channels, 1, *taps), 1 / math.prod(taps)), channels))
-    if affine is None or attribute(node, "ceil_mode") or (affine.reads_border and not attribute(node, "count_include_pad")):
+    if (
+        affine is None
+        or attribute(node, "ceil_mode")
+        or (affine.reads_border and not attribute(node, "count_include_pad"))
+    ):
         return None
     return _whole(node, operands(node)[0], affine)
 
@@ -174,14 +178,19 @@ def _slice(node: ir.Node, value: ir.Value) -> Region | None:
         return None
     source = operands(node)[0]
     shape = shape_of(source)
-    bounds = {int(axis) % len(shape): (int(start), int(end)) for axis, start, end in zip(range(len(starts)) if axes is None else axes, starts, ends, strict=True)}
+    bounds = {
+        int(axis) % len(shape): (int(start), int(end))
+        for axis, start, end in zip(range(len(starts)) if axes is None else axes, starts, ends, strict=True)
+    }
     channels = channels_of(source)[slice(*bounds.pop(1, (0, shape[1])))]
     region = _copies(node, [(source, channels)])
     # A crop is negative padding only when it is measured from the edges, and so holds at any input size.
     if 0 in bounds or any(start < 0 or 0 <= end < 2**31 - 1 for start, end in bounds.values()):
         return None
     crops = [bounds.get(axis, (0, 0)) for axis in range(2, len(shape))]
-    cropped = replace(region.terms[0].affine, begin=tuple(-start for start, _ in crops), end=tuple(min(end, 0) for _, end in crops))
+    cropped = replace(
+        region.terms[0].affine, begin=tuple(-start for start, _ in crops), end=tuple(min(end, 0) for _, end in crops)
+    )
     return replace(region, terms=(replace(region.terms[0], affine=cropped),))
 
 
@@ -196,7 +205,9 @@ def _pad(node: ir.Node, value: ir.Value) -> Region | None:
     border = np.full(shape_of(value)[1], float(fill.item())) if fill is not None and fill.any() else None
     if border is not None and not np.isfinite(border).all():
         return None
-    return _whole(node, operands(node)[0], replace(_identity(value), begin=begin[2:], end=end[2:], mode=mode, fill=border))
+    return _whole(
+        node, operands(node)[0], replace(_identity(value), begin=begin[2:], end=end[2:], mode=mode, fill=border)
+    )
 
 
 def _resize(node: ir.Node, value: ir.Value) -> Region | None:

@@ -33,7 +33,9 @@ class Term:
 
     def spanning(self, read: range, write: range) -> "Term":
         """The same contribution, as a dense map between wider ranges."""
-        rows, columns = ((old.start - new.start, new.stop - old.stop) for old, new in ((self.write, write), (self.read, read)))
+        rows, columns = (
+            (old.start - new.start, new.stop - old.stop) for old, new in ((self.write, write), (self.read, read))
+        )
         return replace(self, read=read, write=write, affine=self.affine.embedded(rows, columns))
 
     def can_add(self, other: "Term") -> bool:

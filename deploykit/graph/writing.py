@@ -99,7 +99,9 @@ class Writer:
         if resize is None:
             return value
         sizes = [] if constant(resize, 3) is None else [np.array(shape)]
-        return self.draft.add("Resize", [value, *resize.inputs[1:3], *sizes], shape, origin_of(resize), **resize.attributes)
+        return self.draft.add(
+            "Resize", [value, *resize.inputs[1:3], *sizes], shape, origin_of(resize), **resize.attributes
+        )
 
 
 def _plain(*terms: Term) -> Origin:
@@ -109,13 +111,23 @@ def _plain(*terms: Term) -> Origin:
 def _can_join(a: Term, b: Term) -> bool:
     def geometry(term: Term) -> tuple[object, ...]:
         affine = term.affine
-        return shape_of(term.source)[2:], affine.taps, affine.strides, affine.dilations, affine.begin, affine.end, affine.mode
+        return (
+            shape_of(term.source)[2:],
+            affine.taps,
+            affine.strides,
+            affine.dilations,
+            affine.begin,
+            affine.end,
+            affine.mode,
+        )
 
     dense = all(term.affine.groups == 1 and term.affine.fill is None for term in (a, b))
     return dense and a.resize is b.resize and geometry(a) == geometry(b)
 
 
-def write_affine(draft: Draft, source: ir.Value, affine: Affine, bias: Array, shape: tuple[int, ...], origin: Origin) -> ir.Value:
+def write_affine(
+    draft: Draft, source: ir.Value, affine: Affine, bias: Array, shape: tuple[int, ...], origin: Origin
+) -> ir.Value:
     if affine.is_diagonal:
         return _write_diagonal(draft, source, affine.kernel.ravel(), bias, origin)
     biases = [bias] if bias.any() else []
@@ -136,7 +148,9 @@ def _write_padding(draft: Draft, source: ir.Value, affine: Affine, origin: Origi
         raise DeclinedError("it would be left reading a crop of its input")
     shape, pads = shape_of(source), np.array([0, 0, *affine.begin, 0, 0, *affine.end])
     fill = [] if affine.fill is None else [np.array(affine.fill[0])]
-    return draft.add("Pad", [source, pads, *fill], (shape + pads.reshape(2, -1).sum(0)).tolist(), origin, mode=affine.mode)
+    return draft.add(
+        "Pad", [source, pads, *fill], (shape + pads.reshape(2, -1).sum(0)).tolist(), origin, mode=affine.mode
+    )
 
 
 def _write_diagonal(draft: Draft, source: ir.Value, scale: Array, bias: Array, origin: Origin) -> ir.Value:

@@ -84,7 +84,9 @@ class MobileOne(nn.Module):
             stage = nn.Sequential()
             for pair in range(pairs):
                 stride, se = (1 if pair else 2), pair >= pairs - with_se
-                stage.append(MobileOneBlock(channels, channels, 3, stride, channels, branches=branches, se=se, fused=fused))
+                stage.append(
+                    MobileOneBlock(channels, channels, 3, stride, channels, branches=branches, se=se, fused=fused)
+                )
                 stage.append(MobileOneBlock(channels, width, 1, branches=branches, se=se, fused=fused))
                 channels = width
             stages.append(stage)

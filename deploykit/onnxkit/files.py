@@ -40,6 +40,15 @@ def to_bytes(model: ir.Model) -> bytes:
     return bytes(to_proto(model).SerializeToString())
 
 
+def for_old_readers(model: ir.Model) -> ir.Model:
+    """A copy at the lowest IR version that its opset allows, which has no place for metadata on nodes."""
+    proto = to_proto(model)
+    proto.ir_version = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    for node in proto.graph.node:
+        del node.metadata_props[:]
+    return from_proto(proto)
+
+
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports[""]
 

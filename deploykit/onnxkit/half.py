@@ -5,6 +5,7 @@ from collections.abc import Container
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from deploykit.onnxkit.nodes import (
     MOVES_DATA,
@@ -64,7 +65,9 @@ def narrow(model: ir.Model, keep_fp32: Container[str]) -> None:
         return converted[value]
 
     for node in list(graph.all_nodes()):
-        narrowed = _half_inputs(node, model.opset_imports[""]) if node.graph is graph and node.name not in keep_fp32 else []
+        narrowed = (
+            _half_inputs(node, model.opset_imports[""]) if node.graph is graph and node.name not in keep_fp32 else []
+        )
         for index, value in enumerate(node.inputs):
             if value is not None and (index in narrowed or value in was_float):
                 node.replace_input_with(index, as_type(value, HALF if index in narrowed else FLOAT))
@@ -85,10 +88,12 @@ def emulate(model: ir.Model) -> None:
     ONNX Runtime's CPU provider widens an FP16 graph and rounds only at its ends, so it hides every overflow.
     """
     graph = model.graph
-    for value in graph.initializers.values():
-        if value.dtype == HALF and value.const_value is not None:
-            value.const_value = ir.Tensor(value.const_value.numpy().astype(np.float32), name=value.name)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for value in (*graph.initializers.values(), *graph.inputs):
+        if value.dtype == HALF:
             value.type = ir.TensorType(FLOAT)
+            if value.const_value is not None:
+                value.const_value = ir.Tensor(value.const_value.numpy().astype(np.float32), name=value.name)
     for node in list(graph):
         if node.op_type == "Cast" and attribute(node, "to") == HALF:
             node.attributes["to"] = ir.AttrInt64("to", int(FLOAT))
@@ -108,3 +113,6 @@ def _round_after(graph: ir.Graph, node: ir.Node, value: ir.Value) -> None:
     graph.insert_after(node, [down, up])
     for reader, index in readers:
         reader.replace_input_with(index, up.outputs[0])
+    if value.is_graph_output():
+        up.outputs[0].shape = value.shape
+        graph.outputs[graph.outputs.index(value)] = up.outputs[0]

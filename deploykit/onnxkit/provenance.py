@@ -65,7 +65,10 @@ def stamp(graph: ir.Graph) -> None:
     for node in graph:
         if not origin_of(node).modules and (path := module_path(node)):
             set_origin(node, Origin(frozenset({path})))
-        node.name = unused_name(node.name or f"{node.op_type}_{name_of(node.outputs[0])}", taken)
+        # trtexec names layers in lists that are split at commas and colons.
+        node.name = unused_name(
+            re.sub(r"[\s,:*'\"]", "_", node.name or f"{node.op_type}_{name_of(node.outputs[0])}"), taken
+        )
         taken.add(node.name)
 
 

@@ -16,7 +16,14 @@ def verdict_on(final: Comparison, other_checks: Sequence[Check] = ()) -> Parity:
         verdict = Verdict.NUMERIC_ONLY
     else:
         verdict = Verdict.VERIFIED if final.precision is Precision.FP32 else Verdict.SIMULATED
-    return Parity(verdict=verdict, runtime=RUNTIME, images=final.images, checks=checks, accuracy=final.accuracy)
+    return Parity(
+        verdict=verdict,
+        runtime=RUNTIME,
+        images=final.images,
+        checks=checks,
+        agreement={measure.name: measure.value for measure in final.agreement},
+        accuracy=final.accuracy,
+    )
 
 
 def against_recorded(accuracy: Accuracy, recorded: float) -> Check:

@@ -73,7 +73,9 @@ class Comparison:
     def accuracy(self) -> Accuracy | None:
         if not self._labels or self.task.metric is None:
             return None
-        reference, exported = (self.task.scorer(decoded, self._labels) for decoded in (self._reference, self._candidate))
+        reference, exported = (
+            self.task.scorer(decoded, self._labels) for decoded in (self._reference, self._candidate)
+        )
         assert reference and exported
         max_drop = self.task.max_drop if self.max_drop is None else self.max_drop
         return paired_accuracy(self.task.metric, reference, exported, self.images, max_drop)

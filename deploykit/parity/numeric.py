@@ -36,7 +36,11 @@ class PartError:
             ("largest error", _ratio(self.largest, self.high - self.low), LARGEST_ERROR),
             ("RMS error", math.sqrt(_ratio(self.squared_error, self.squared_value)), RMS_ERROR),
         )
-        return [Measure(f"{self.name}: {what}", value, limits[precision]) for what, value, limits in figures if precision in limits]
+        return [
+            Measure(f"{self.name}: {what}", value, limits[precision])
+            for what, value, limits in figures
+            if precision in limits
+        ]
 
 
 def _ratio(error: float, scale: float) -> float:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from deploykit.core.options import SourceOptions
+from deploykit.core.progress import SILENT, Progress
 from deploykit.sources.formats import is_checkpoint
 from deploykit.sources.onnx_file import load_onnx
 from deploykit.sources.source import Source
@@ -12,12 +13,14 @@ from deploykit.sources.user_code import importable
 
 
 @contextmanager
-def open_source(path: Path, options: SourceOptions) -> Iterator[Source]:
+def open_source(path: Path, options: SourceOptions, progress: Progress = SILENT) -> Iterator[Source]:
     """The reference may import the user's code as it runs, so it is good only inside this context."""
     if not is_checkpoint(path):
         yield load_onnx(path, options)
         return
     with importable(options.code):
-        from deploykit.sources.checkpoint import load_checkpoint  # An ONNX input needs no PyTorch.
+        with progress.stage("Loading and tracing"):
+            from deploykit.sources.checkpoint import load_checkpoint  # An ONNX input needs no PyTorch.
 
-        yield load_checkpoint(path, options)
+            source = load_checkpoint(path, options)
+        yield source

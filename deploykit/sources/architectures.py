@@ -15,7 +15,9 @@ from deploykit.models.mobileone import VARIANTS
 from deploykit.sources.source import Hints
 
 State = Mapping[str, torch.Tensor]
-_IMAGENET = Preprocessing(resize=Resize.CROP, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), crop_fraction=0.875)
+_IMAGENET = Preprocessing(
+    resize=Resize.CROP, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), crop_fraction=0.875
+)
 
 
 def _is_fused(state: State) -> bool:
@@ -46,7 +48,9 @@ def _timm(name: str, state: State) -> tuple[nn.Module, Hints]:
     try:
         import timm
     except ImportError as error:
-        raise DeploykitError("--arch timm:NAME needs timm, which is not installed.", "Run `pip install timm`.") from error
+        raise DeploykitError(
+            "--arch timm:NAME needs timm, which is not installed.", "Run `pip install timm`."
+        ) from error
     if not timm.is_model(name):
         raise DeploykitError(f"timm has no model called {name}.", "Choose a name from `timm.list_models()`.")
     config = timm.create_model(name).pretrained_cfg

@@ -27,7 +27,8 @@ def load_checkpoint(path: Path, options: SourceOptions) -> Source:
     network = next((fields[key] for key in _NETWORK_KEYS if _is_network(fields.get(key))), content)
     if not _is_network(network):
         raise DeploykitError(
-            f"{path} holds no model and no state dict.", f"Save one on its own, or under one of: {listing(_NETWORK_KEYS)}."
+            f"{path} holds no model and no state dict.",
+            f"Save one on its own, or under one of: {listing(_NETWORK_KEYS)}.",
         )
     if isinstance(network, Mapping):
         if options.arch is None:
@@ -71,14 +72,18 @@ def _require_classes(network: Any, path: Path) -> None:
     packages = sorted({name.partition(".")[0] for name in missing})
     places = dict.fromkeys((*path.resolve().parents[:4], Path.cwd()))
     nearby = [
-        place for place in places if any((place / f"{name}.py").exists() or (place / name / "__init__.py").exists() for name in packages)
+        place
+        for place in places
+        if any((place / f"{name}.py").exists() or (place / name / "__init__.py").exists() for name in packages)
     ]
     if "__main__" in packages:
         remedy = "It was saved from a script's own classes. Save its state_dict, and export with --arch script:callable --code DIR."
     elif nearby:
         remedy = f"Add --code {nearby[0]}"
     else:
-        remedy = f"Add --code DIR, where DIR holds the {listing(packages)} code that trained it, or install that package."
+        remedy = (
+            f"Add --code DIR, where DIR holds the {listing(packages)} code that trained it, or install that package."
+        )
     reasons = sorted({why or "it is not an nn.Module" for why in missing.values()})
     raise DeploykitError(
         f"{path} needs classes that cannot be imported: {', '.join(sorted(missing))} ({listing(reasons, 2)}).", remedy

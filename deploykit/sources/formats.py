@@ -29,7 +29,8 @@ def is_checkpoint(path: Path) -> bool:
     if not head.startswith((b"PK", b"\x80")):  # A zip archive, or the bare pickle of PyTorch before 1.6.
         if path.suffix.lower() != ".onnx" and not head.startswith(b"\x08"):
             raise DeploykitError(
-                f"{path} is neither a PyTorch checkpoint nor an ONNX file.", "Give a file written by torch.save or an ONNX exporter."
+                f"{path} is neither a PyTorch checkpoint nor an ONNX file.",
+                "Give a file written by torch.save or an ONNX exporter.",
             )
         return False
     if importlib.util.find_spec("torch") is None:

@@ -36,7 +36,7 @@ def load_onnx(path: Path, options: SourceOptions) -> Source:
     provenance.stamp(graph)
     model.ir_version = files.IR_VERSION
     raw = files.with_opset(files.from_proto(files.to_proto(model)), max(OPSET, files.opset_of(model)))
-    return Source(raw, reference, inputs, hints, traced=False, dynamic=options.dynamic)
+    return Source(raw, reference, inputs, hints, traced=False)
 
 
 def _require_fp32(model: ir.Model, path: Path) -> None:
@@ -44,7 +44,8 @@ def _require_fp32(model: ir.Model, path: Path) -> None:
     quantised = any(node.op_type == "DequantizeLinear" for node in model.graph)
     if quantised or any(value.dtype == ir.DataType.FLOAT16 for value in values):
         raise DeploykitError(
-            f"{path} is already {'quantised' if quantised else 'FP16'}.", "Give the checkpoint, or an FP32 export of it."
+            f"{path} is already {'quantised' if quantised else 'FP16'}.",
+            "Give the checkpoint, or an FP32 export of it.",
         )
 
 
@@ -79,4 +80,5 @@ def _port(value: ir.Value, hints: Hints, options: SourceOptions) -> Port:
     shape = [size or asked.get(axis) or defaults.get(axis, 0) for axis, size in enumerate(declared)]
     if not all(shape) or value.dtype is None:
         raise DeploykitError(f"The file's input {value.name} has the open shape {value.shape}.", "Give --imgsz.")
-    return Port(name=name_of(value), shape=tuple(shape), dtype=value.dtype.numpy().name)
+    dynamic_axes = tuple(axis for axis, size in enumerate(declared) if size is None and options.dynamic)
+    return Port(name=name_of(value), shape=tuple(shape), dtype=value.dtype.numpy().name, dynamic_axes=dynamic_axes)

@@ -32,7 +32,6 @@ class Source:
     inputs: tuple[Port, ...]
     hints: Hints
     traced: bool  # False when the reference is the raw graph itself.
-    dynamic: bool
 
 
 def as_size(imgsz: object) -> tuple[int, int] | None:

@@ -72,13 +72,31 @@ def _input_shape(model: nn.Module, hints: Hints, options: SourceOptions) -> tupl
     if size is None:
         raise DeploykitError("The checkpoint does not record an image size.", "Give it with --imgsz.")
     if size == options.size and any(side % hints.stride for side in size):
-        below, above = ("x".join(str(max(int(to(side / hints.stride)), 1) * hints.stride) for side in size) for to in (np.floor, np.ceil))
+        below, above = (
+            "x".join(str(max(int(to(side / hints.stride)), 1) * hints.stride) for side in size)
+            for to in (np.floor, np.ceil)
+        )
         raise DeploykitError(
-            f"--imgsz {size[0]}x{size[1]} is not a multiple of the model's stride, {hints.stride}.", f"Use {below} or {above}."
+            f"--imgsz {size[0]}x{size[1]} is not a multiple of the model's stride, {hints.stride}.",
+            f"Use {below} or {above}.",
         )
     channels = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), 3)
     # Training rounds a recorded size up to the stride. A stem that reads more than four channels has folded pixels in.
-    return (options.batch or 1, channels if channels <= 4 else 3, *(-(-side // hints.stride) * hints.stride for side in size))
+    return (
+        options.batch or 1,
+        channels if channels <= 4 else 3,
+        *(-(-side // hints.stride) * hints.stride for side in size),
+    )
+
+
+def _with_dynamic_axes(model: nn.Module, port: Port, stride: int) -> Port:
+    """Batch, height and width; or the batch alone, where the network only takes the size that it was made for."""
+    free = port.model_copy(update={"dynamic_axes": tuple(DYNAMIC_AXES)})
+    try:
+        _forward(model, torch.zeros(free.grown(stride).shape))
+    except DeploykitError:
+        return port.model_copy(update={"dynamic_axes": (0,)})
+    return free
 
 
 def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
@@ -88,11 +106,18 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
     is_yolo = hints.stride > 1 or bool(hints.names)
     input_name = "images" if is_yolo else "input"
     output_names = [f"output{index}" for index in range(len(outputs))] if is_yolo or len(outputs) > 1 else ["output"]
-    axes = {input_name: DYNAMIC_AXES} | {name: {0: "batch"} for name in output_names}
+    port = Port(name=input_name, shape=tuple(example.shape))
+    if options.dynamic:
+        port = _with_dynamic_axes(model, port, hints.stride)
+    axes = {input_name: {axis: DYNAMIC_AXES[axis] for axis in port.dynamic_axes}} | {
+        name: {0: "batch"} for name in output_names
+    }
     buffer = io.BytesIO()
     try:
         with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")  # The tracer warns of what it may get wrong; the gate finds out what it did.
+            warnings.simplefilter(
+                "ignore"
+            )  # The tracer warns of what it may get wrong; the gate finds out what it did.
             torch.onnx.export(
                 model,
                 (example,),
@@ -113,5 +138,5 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
     if files.opset_of(raw) != OPSET:  # The exporter can keep another opset without saying so.
         raw = files.with_opset(raw, OPSET)
     provenance.stamp(raw.graph)
-    inputs = (Port(name=input_name, shape=tuple(example.shape)),)
-    return Source(raw, TorchRunner(model, output_names), inputs, hints, traced=True, dynamic=options.dynamic)
+    raw.ir_version = files.IR_VERSION
+    return Source(raw, TorchRunner(model, output_names), (port,), hints, traced=True)

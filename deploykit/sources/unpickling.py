@@ -29,7 +29,19 @@ _CONSTRUCTORS = {
     "torch._utils": {"_rebuild_parameter", "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"},
 }
 _PATHS = {"PosixPath": PurePosixPath, "WindowsPath": PureWindowsPath}  # Neither can be made on the other's system.
-_ACTIVATIONS = {"elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "mish", "relu", "relu6", "sigmoid", "silu", "tanh"}
+_ACTIVATIONS = {
+    "elu",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "mish",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "tanh",
+}
 
 
 class Placeholder:
@@ -125,7 +137,9 @@ class _Unpickler(pickle._Unpickler):
             raise ImportError(f"importing {module} raised {error!r}") from error
 
     def _placeholder(self, module: str, name: str, why_missing: str | None) -> type:
-        self._callable.append(type(name, (Placeholder,), {"stands_for": f"{module}.{name}", "why_missing": why_missing}))
+        self._callable.append(
+            type(name, (Placeholder,), {"stands_for": f"{module}.{name}", "why_missing": why_missing})
+        )
         return self._callable[-1]  # type: ignore[return-value]
 
     def _call(self, function: Any, arguments: tuple[Any, ...]) -> Any:

@@ -19,7 +19,9 @@ def importable(folders: Sequence[Path]) -> Iterator[None]:
     """Afterwards the process imports what it did before, so two exports can use two forks of one package."""
     for folder in folders:
         if not folder.is_dir():
-            raise DeploykitError(f"--code {folder} is not a folder.", "Name the folder that holds the model's Python files.")
+            raise DeploykitError(
+                f"--code {folder} is not a folder.", "Name the folder that holds the model's Python files."
+            )
     os.environ.update(_OFFLINE)
     entries = [entry for folder in folders for entry in folder.iterdir()]
     provided = {entry.stem for entry in entries if entry.suffix == ".py" or (entry / "__init__.py").is_file()}

@@ -6,6 +6,7 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.options import Precision
 from deploykit.core.target import Dialect, TargetSpec
 from deploykit.targets.costs import Roofline
+from deploykit.targets.jetson import board_target
 
 # An Orin Nano in FP16, derated from its data sheet. No board has been timed against these constants.
 _ORIN = Roofline(
@@ -50,7 +51,13 @@ TARGETS = {
 }
 
 
-def target_named(name: str) -> TargetSpec:
+def in_other_dialect(target: TargetSpec) -> TargetSpec:
+    other = TARGETS["tensorrt"] if target.dialect is Dialect.WEAK else _JETPACK6
+    return replace(target, dialect=other.dialect, opset=other.opset)
+
+
+def target_named(name: str | None) -> TargetSpec:
+    name = name or board_target() or _JETPACK6.name
     if name not in TARGETS:
         raise DeploykitError(f"There is no target called {name}.", f"Choose one of: {', '.join(TARGETS)}.")
     return TARGETS[name]

@@ -28,6 +28,12 @@ class Roofline:
     def __call__(self, nodes: Collection[ir.Node], /) -> float:
         return sum(self._time(node) + _TIE_BREAK for node in nodes)
 
+    def int8_saving(self, conv: ir.Node, /) -> float:
+        return (self._time(conv) - self.launch) / 2  # Half the bytes, at twice the rate.
+
+    def conversion(self, value: ir.Value, /) -> float:
+        return self.launch + 1.5 * _elements(value) / self.bandwidth
+
     def _time(self, node: ir.Node) -> float:
         if node.op_type in _VIEWS or _is_fused_activation(node):
             return 0

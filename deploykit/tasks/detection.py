@@ -27,12 +27,16 @@ class Detection(Task):
         return parts["boxes"], parts["scores"] * parts["objectness"] if "objectness" in parts else parts["scores"]
 
     def decode(self, outputs: Tensors, row: int) -> Array:
-        boxes, scores = (each[0] for each in self._candidates({name: out[row : row + 1] for name, out in outputs.items()}))
+        boxes, scores = (
+            each[0] for each in self._candidates({name: out[row : row + 1] for name, out in outputs.items()})
+        )
         index, label = np.nonzero(scores > min(LOWEST_SCORE, self.conf * _NEAR_THRESHOLD))
         best = np.argsort(-scores[index, label], kind="stable")[:_MOST_CANDIDATES]
         index, label = index[best], label[best]
         centre, size, score = boxes[index, :2], boxes[index, 2:], scores[index, label]
-        kept = cv2.dnn.NMSBoxesBatched(np.c_[centre - size / 2, size].tolist(), score.tolist(), label.tolist(), 0, NMS_IOU)
+        kept = cv2.dnn.NMSBoxesBatched(
+            np.c_[centre - size / 2, size].tolist(), score.tolist(), label.tolist(), 0, NMS_IOU
+        )
         rows = np.c_[centre - size / 2, centre + size / 2, score, label].astype(np.float32)
         return np.asarray(rows[np.array(kept, int)[:MOST_DETECTIONS]])
 
@@ -42,7 +46,9 @@ class Detection(Task):
         for own, other in zip(these, those, strict=True):
             own = own[own[:, 4] >= self.conf]
             fit = overlaps(own, other) * (own[:, 5:6] == other[:, 5])
-            rows.append(np.c_[own[:, 5], own[:, 4], ((fit >= 0.5) * other[:, 4]).max(1, initial=0), fit.max(1, initial=0)])
+            rows.append(
+                np.c_[own[:, 5], own[:, 4], ((fit >= 0.5) * other[:, 4]).max(1, initial=0), fit.max(1, initial=0)]
+            )
         return np.concatenate(rows)
 
     def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
@@ -53,10 +59,18 @@ class Detection(Task):
         missed = answer < self.conf * _NEAR_THRESHOLD
         what = f"detections lost or gained at {self.conf:g}"
         by_class = (
-            share_of(f"{what}, worst class ({self._name(each)})", missed[label == each].sum(), (label == each).sum(), 2 * LOST_OR_GAINED)
+            share_of(
+                f"{what}, worst class ({self._name(each)})",
+                missed[label == each].sum(),
+                (label == each).sum(),
+                2 * LOST_OR_GAINED,
+            )
             for each in np.unique(label)
         )
-        measures = [share_of(what, missed.sum(), len(missed), LOST_OR_GAINED), max(by_class, key=lambda m: m.value / m.limit)]
+        measures = [
+            share_of(what, missed.sum(), len(missed), LOST_OR_GAINED),
+            max(by_class, key=lambda m: m.value / m.limit),
+        ]
         if len(wanted):
             _, score, answer, fit = wanted.T
             noise = 1 + 2 / len(wanted) ** 0.5

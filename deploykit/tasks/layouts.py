@@ -45,7 +45,9 @@ def _yolo(name: str, values: Array, size: tuple[int, ...]) -> Layout | None:
         if classes > 0 and stride and probabilities.min() >= 0 and probabilities.max() <= 1 < values.max():
             edges = [0, *range(4, 4 + len(fields)), None]
             spans = zip(("boxes", *fields), edges, edges[1:], strict=False)
-            parts = tuple(Part(name=part, output=name, axis=axis, start=start or 0, stop=stop) for part, start, stop in spans)
+            parts = tuple(
+                Part(name=part, output=name, axis=axis, start=start or 0, stop=stop) for part, start, stop in spans
+            )
             return Layout(TaskName.DETECT, parts, classes, stride)
     return None
 
@@ -63,7 +65,9 @@ def _classes(name: str, values: Array) -> Layout | None:
     if values.ndim < 2 or values[0].size != values.shape[1] or values.shape[1] < 2:
         return None
     normalised = values.min() >= 0 and np.allclose(values.sum(1), 1, atol=1e-3)
-    return Layout(TaskName.CLASSIFY, (Part(name="probabilities" if normalised else "logits", output=name),), values.shape[1])
+    return Layout(
+        TaskName.CLASSIFY, (Part(name="probabilities" if normalised else "logits", output=name),), values.shape[1]
+    )
 
 
 def _landmarks(name: str, values: Array) -> Layout | None:

@@ -33,13 +33,17 @@ class MeanAp:
     def __init__(self, found: Sequence[Array], labels: Sequence[Array], thresholds: Array = THRESHOLDS) -> None:
         hits = np.concatenate([_true_positives(*pair, thresholds) for pair in zip(found, labels, strict=True)])
         detections, classes = np.concatenate(found), np.concatenate(labels)[:, 0]
-        image_of_detection, image_of_label = (np.repeat(range(len(rows)), [len(r) for r in rows]) for rows in (found, labels))
+        image_of_detection, image_of_label = (
+            np.repeat(range(len(rows)), [len(r) for r in rows]) for rows in (found, labels)
+        )
         ranking = np.argsort(-detections[:, 4], kind="stable")
         self._classes = []
         for label in np.unique(classes):
             ranked = ranking[detections[ranking, 5] == label]
             ranks = np.flatnonzero(hits[ranked].any(1))
-            self._classes.append((image_of_label[classes == label], image_of_detection[ranked], ranks, hits[ranked[ranks]]))
+            self._classes.append(
+                (image_of_label[classes == label], image_of_detection[ranked], ranks, hits[ranked[ranks]])
+            )
 
     def __call__(self, weights: Array) -> float:
         scores = []

@@ -48,7 +48,11 @@ class Search:
 
     def region_of(self, value: ir.Value) -> Region | None:
         maker = value.producer()
-        return None if maker is None or maker.op_type in self.opaque or maker.graph is not self.driver.graph else read(value)
+        return (
+            None
+            if maker is None or maker.op_type in self.opaque or maker.graph is not self.driver.graph
+            else read(value)
+        )
 
     def without(self, cut: Cut, value: ir.Value) -> Cut | None:
         """The cut with one more tensor removed, if every reader can do without it."""

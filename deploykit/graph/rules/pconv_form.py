@@ -46,7 +46,12 @@ def _whole_block(search: Search, match: Match) -> tuple[Cut, ir.Value, ir.Value]
     """The block as a function of its input, with the BatchNorm that follows it; its output; and that input."""
     joined = root = match.concat.outputs[0]
     follower = sole_reader(joined)
-    if follower and (after := read(follower.outputs[0])) and after.sources == [joined] and after.terms[0].affine.is_diagonal:
+    if (
+        follower
+        and (after := read(follower.outputs[0]))
+        and after.sources == [joined]
+        and after.terms[0].affine.is_diagonal
+    ):
         root = follower.outputs[0]
     passed = next((term for piece in operands(match.concat) if (term := channel_slice(piece))), None)
     if passed is None or (region := read(root)) is None:

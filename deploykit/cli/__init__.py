@@ -1,0 +1,40 @@
+"""The command line: parse, call, print. Each command imports what it needs only once it runs."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from deploykit.cli.build import build
+from deploykit.cli.check import check
+from deploykit.cli.export import export
+
+app = typer.Typer(
+    help="From a trained vision checkpoint to a fast, verified model on an edge device.",
+    epilog="Exit codes: 0 done, 1 a gate failed, 2 the input or the machine is at fault.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (export, check, build):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(version("deploykit"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="deploykit")

@@ -1,0 +1,75 @@
+"""The options and the error handling that commands share."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer import Option
+
+from deploykit.core.errors import DeploykitError
+from deploykit.core.options import Resize, TaskName
+
+T = TypeVar("T")
+GATE_FAILED, BAD_INPUT = 1, 2
+
+Code = Annotated[list[Path] | None, Option(metavar="DIR", help="A folder with the checkpoint's classes. Repeatable.")]
+Arch = Annotated[
+    str | None, Option(metavar="NAME", help="For a state dict: a built-in name, timm:NAME or module:callable.")
+]
+Task = Annotated[TaskName | None, Option(help="What the outputs mean, if they do not show it.")]
+Imgsz = Annotated[str | None, Option(metavar="N|HxW", help="The input size, if not the checkpoint's.")]
+Batch = Annotated[int | None, Option(metavar="N", help="The batch size, if not 1.")]
+Dynamic = Annotated[bool, Option("--dynamic", help="Leave batch, height and width open.")]
+Mean = Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from pixels in 0..1.")]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="Divides them afterwards.")]
+Bgr = Annotated[bool | None, Option("--bgr/--rgb", help="The channel order that the model reads.", show_default=False)]
+ResizeMode = Annotated[Resize | None, Option(help="How images are brought to the input size.")]
+Data = Annotated[Path | None, Option(metavar="PATH", help="A data.yaml, class folders, or a folder of images.")]
+MaxDrop = Annotated[float | None, Option(metavar="POINTS", help="The accuracy that may be lost, if not 1 point.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*(\d+)\s*(?:[xX*, ]\s*(\d+)\s*)?", text)):
+        raise DeploykitError(
+            f"--imgsz {text} is not a size.", "Give pixels, such as 640, or 384x640 for height and width."
+        )
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError as error:
+        raise DeploykitError(f"{text} is not a list of numbers.", "Write it like 0.485,0.456,0.406.") from error
+
+
+def options_from(options: type[T], typed: Mapping[str, Any]) -> T:
+    """The options among a command's arguments. One that was not given keeps its default."""
+    parsers: dict[str, Callable[[Any], object]] = {"imgsz": _size, "mean": _numbers, "std": _numbers}
+    given = (field.name for field in fields(options) if typed.get(field.name) is not None)  # type: ignore[arg-type]
+    return options(**{name: parsers[name](typed[name]) if name in parsers else typed[name] for name in given})
+
+
+@contextmanager
+def running(as_json: bool) -> Iterator[None]:
+    """Keeps standard output for the result, whatever a model's code prints, and turns bad input into exit 2."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (DeploykitError, OSError) as raised:
+        error = (
+            raised
+            if isinstance(raised, DeploykitError)
+            else DeploykitError(str(raised), "Check the path and its permissions.")
+        )
+        typer.echo(f"Error: {error}", err=True)
+        if as_json:
+            typer.echo(json.dumps({"error": error.cause, "remedy": error.remedy}))
+        raise typer.Exit(BAD_INPUT) from None

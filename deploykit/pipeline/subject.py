@@ -1,0 +1,98 @@
+"""Works out how a loaded model is used: its task, its preprocessing and its images. Each assumption becomes a note."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit.core.errors import DeploykitError, listing
+from deploykit.core.options import Resize, SourceOptions, TaskName
+from deploykit.core.signature import Port, Preprocessing, Signature
+from deploykit.data.batches import probe
+from deploykit.data.dataset import Dataset
+from deploykit.data.finding import default_dataset, locate_recorded, open_dataset
+from deploykit.sources.source import Hints, Source
+from deploykit.tasks.layouts import find_layout
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: Source
+    signature: Signature
+    dataset: Dataset | None
+    recorded_score: float | None  # From training, if it was measured on this dataset and at this size.
+    notes: tuple[str, ...]
+
+
+def study(source: Source, path: Path, options: SourceOptions, data: Path | None) -> Subject:
+    hints, shape = source.hints, source.inputs[0].shape
+    takes_images = len(source.inputs) == 1 and source.inputs[0].is_image
+    if data and not takes_images:
+        raise DeploykitError("The model's input is not one batch of images, so --data cannot feed it.", "Drop --data.")
+    recorded = locate_recorded(hints.dataset, path) if hints.dataset and takes_images else None
+    dataset = open_dataset(where) if (where := data or recorded) else default_dataset() if takes_images else None
+
+    outputs = source.reference(probe(source.inputs, hints.preprocessing, 0).feeds)
+    likely = hints.task or (TaskName.CLASSIFY if dataset and dataset.has_class_folders else None)
+    layout = find_layout(outputs, shape[2:] if takes_images else (), options.task, likely)
+    known = hints.preprocessing or (Preprocessing(resize=Resize.LETTERBOX) if layout.task is TaskName.DETECT else None)
+    signature = Signature(
+        task=layout.task,
+        inputs=source.inputs,
+        outputs=tuple(Port(name=name, shape=values.shape, dtype=values.dtype.name) for name, values in outputs.items()),
+        parts=layout.parts,
+        preprocessing=_preprocessing(known, options, shape[1]) if takes_images else None,
+        names=_class_names(layout.classes, hints, dataset),
+        stride=max(layout.stride, hints.stride),
+    )
+    as_trained = recorded and recorded == (data or recorded).resolve() and hints.size == shape[2:]
+    origin = "named with --data" if data else "recorded in the checkpoint" if recorded else "found there"
+    notes = (*_about_input(signature, hints, options), *_about_images(dataset, origin, hints))
+    return Subject(source, signature, dataset, hints.score if as_trained else None, notes)
+
+
+def _preprocessing(known: Preprocessing | None, options: SourceOptions, channels: int) -> Preprocessing | None:
+    given = {name: value for name in ("resize", "mean", "std", "bgr") if (value := getattr(options, name)) is not None}
+    for name in ("mean", "std"):
+        if len(given.get(name, [0])) not in (1, channels):
+            raise DeploykitError(
+                f"--{name} has {len(given[name])} numbers.", f"Give one, or one for each of {channels} channels."
+            )
+    return Preprocessing(**(known or Preprocessing()).model_dump() | given) if known or given else None
+
+
+def _class_names(classes: int, hints: Hints, dataset: Dataset | None) -> tuple[str, ...]:
+    offered = (hints.names, dataset.names if dataset else (), tuple(f"class_{index}" for index in range(classes)))
+    return next(names for names in offered if len(names) == classes)
+
+
+def _about_input(signature: Signature, hints: Hints, options: SourceOptions) -> Iterator[str]:
+    shapes = ", ".join("x".join(map(str, port.shape)) for port in signature.inputs)
+    recorded = " (the size is the checkpoint's)" if hints.size and not options.size else ""
+    yield f"Task: {signature.task}. Input: {shapes}{recorded}."
+    if options.dynamic and signature.inputs[0].dynamic_axes == (0,):
+        yield "Only the batch is dynamic, since the model takes no other image size."
+    if signature.preprocessing:
+        yield f"Preprocessing: {signature.preprocessing}."
+
+
+def _about_images(dataset: Dataset | None, origin: str, hints: Hints) -> Iterator[str]:
+    if dataset:
+        yield f"Images: {dataset.location} ({origin})."
+    elif hints.dataset:
+        yield f"No images: the checkpoint records {hints.dataset}, which is not here. Name it with --data."
+
+
+def require_same_classes(dataset: Dataset, signature: Signature) -> None:
+    ours, theirs = ([name.strip().casefold() for name in names] for names in (signature.names, dataset.names))
+    unnamed = any(
+        all(name in (f"class_{n}", f"class{n}", str(n)) for n, name in enumerate(each)) for each in (ours, theirs)
+    )
+    some_folders = dataset.has_class_folders and set(dataset.names) <= set(signature.names)
+    # Folders are often named by an id, such as n01440764, where the model has a word.
+    renamed = unnamed or (dataset.has_class_folders and not set(ours) & set(theirs))
+    if theirs and ours != theirs and not some_folders and not (len(ours) == len(theirs) and renamed):
+        raise DeploykitError(
+            f"The model has {len(ours)} classes ({listing(signature.names, 4)}), "
+            f"but {dataset.location} has {len(theirs)} ({listing(dataset.names, 4)}).",
+            "Give --data the model's own dataset. For images of another, name their folder with --calib.",
+        )

@@ -1,0 +1,78 @@
+"""Reads a written graph, with no plan to go by: which layers are INT8, and whether TensorRT's rules for Q/DQ hold."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.core.options import Precision
+from deploykit.core.target import TargetSpec
+from deploykit.onnxkit.nodes import ACTIVATIONS, constant, is_depthwise, made_by, operands, variables
+from deploykit.onnxkit.provenance import label
+from deploykit.onnxkit.work import multiply_adds
+from deploykit.precision.lowering import PRECISION_KEY
+from deploykit.precision.placement import data_inputs, layers_behind, moves_int8
+
+_Q, _DQ = "QuantizeLinear", "DequantizeLinear"
+_INTEGER_OPERATORS = frozenset({_DQ, "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"})
+
+
+def precision_of(model: ir.Model) -> Precision:
+    """The lowest precision that the graph computes in."""
+    if any(node.op_type in _INTEGER_OPERATORS for node in model.graph):
+        return Precision.INT8
+    halves = any(value.dtype == ir.DataType.FLOAT16 for node in model.graph for value in node.outputs)
+    return Precision.FP16 if halves or model.metadata_props.get(PRECISION_KEY) == Precision.FP16 else Precision.FP32
+
+
+def is_int8(node: ir.Node) -> bool:
+    return node.op_type == "Conv" and all(made_by(value, _DQ) for value in operands(node)[:2])
+
+
+def int8_share(graph: ir.Graph) -> float:
+    return sum(multiply_adds(node) for node in graph if is_int8(node)) / (sum(map(multiply_adds, graph)) or 1)
+
+
+def conversions(graph: ir.Graph) -> int:
+    """The tensors that pass from float into INT8, and the INT8 layers whose output is written as float."""
+    count, stays_int8 = 0, set()
+    for node in graph:
+        if node.op_type == _Q and variables(node):
+            maker = operands(node)[0].producer()
+            layers = set(filter(is_int8, layers_behind(operands(node)[0])))
+            stays_int8 |= layers
+            count += not layers and not (maker and _moves_dequantised(maker))
+    return count + sum(is_int8(node) and node not in stays_int8 for node in graph)
+
+
+def _moves_dequantised(node: ir.Node) -> bool:
+    return moves_int8(node) and all(made_by(value, _DQ) for value in data_inputs(node))
+
+
+def violations(graph: ir.Graph, target: TargetSpec) -> list[str]:
+    return [f"{label(node)}: {rule}" for node in graph for rule in _broken_rules(node, target)]
+
+
+def _broken_rules(node: ir.Node, target: TargetSpec) -> Iterator[str]:
+    if node.op_type in (_Q, _DQ):
+        scale, zero = constant(node, 1), constant(node, 2)
+        if zero is None or zero.dtype != np.int8 or zero.any() or "axis" not in node.attributes:
+            yield "Q/DQ needs an axis, and an INT8 zero point of 0"
+        if scale is None or not (np.isfinite(scale) & (scale > 0)).all():
+            yield "a scale is not a number above 0"
+        elif node.op_type == _Q and variables(node) and scale.size > 1:
+            yield "an activation has more than one scale"
+        if node.op_type == _Q and made_by(operands(node)[0], "Pad"):
+            yield "Q/DQ lies between a Pad and its Conv"
+    elif node.op_type == "Conv":
+        if any(made_by(value, _DQ) for value in operands(node)) and not is_int8(node):
+            yield "only one of the input and the weights is INT8"
+        if is_int8(node) and is_depthwise(node) and not target.int8_depthwise:
+            yield f"{target.name} fails to build INT8 depthwise convolutions"
+    elif node.op_type in ACTIVATIONS | {"Mul"}:
+        if any(made_by(value, _DQ) for value in operands(node)):
+            yield "Q/DQ lies between a layer and its activation"
+    elif moves_int8(node):
+        sides = [side for side in (*node.predecessors(), *node.successors()) if side.op_type in (_Q, _DQ)]
+        if len({np.asarray(constant(side, 1)).tobytes() for side in sides}) > 1:
+            yield f"the scales around a {node.op_type} differ"

@@ -1,0 +1,85 @@
+"""The convolutions that may not be INT8, whatever their error: by the user's word, or by the target's rules."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import reduce
+from itertools import accumulate
+from operator import or_
+
+import onnx_ir as ir
+
+from deploykit.core.errors import DeploykitError, listing
+from deploykit.core.options import ExportOptions, Precision
+from deploykit.core.plan import LayerPlan
+from deploykit.core.target import TargetSpec
+from deploykit.onnxkit.nodes import is_depthwise, made_by, name_of, operands, shape_of, variables
+from deploykit.onnxkit.provenance import origin_of
+from deploykit.precision.layers import has_weights, is_learned
+from deploykit.precision.wide import after_last_layer
+
+
+def in_fp16(reason: str, *, pinned: bool = False) -> LayerPlan:
+    return LayerPlan(precision=Precision.FP16, reason=reason, pinned=pinned)
+
+
+def convolutions(graph: ir.Graph) -> list[ir.Node]:
+    """All that INT8 can apply to."""
+    return [node for node in graph if has_weights(node) and is_learned(node) and len(shape_of(operands(node)[1])) == 4]
+
+
+def excluded(graph: ir.Graph, options: ExportOptions, target: TargetSpec) -> dict[str, LayerPlan]:
+    head = set(_head(graph)) if options.int8_head else None
+    kept = {node: glob for glob in options.keep_float for node in _matching(graph, glob)}
+    layers = {}
+    for conv in convolutions(graph):
+        if options.fp16_pconv and origin_of(conv).pconvs:
+            layers[name_of(conv)] = in_fp16("a PConv, with --fp16-pconv", pinned=True)
+        elif conv in kept:
+            layers[name_of(conv)] = in_fp16(f"--keep-float {kept[conv]}", pinned=True)
+        elif head is not None and conv not in head:
+            layers[name_of(conv)] = in_fp16("outside the head, with --int8-head")
+        elif made_by(operands(conv)[0], "Pad"):
+            layers[name_of(conv)] = in_fp16("TensorRT allows no Q/DQ between a Pad and its convolution")
+        elif is_depthwise(conv) and not target.int8_depthwise:
+            layers[name_of(conv)] = in_fp16(f"{target.name} fails to build INT8 depthwise convolutions")
+    return layers
+
+
+def _paths(node: ir.Node) -> Iterator[str]:
+    """The node's modules, and every module around them."""
+    for module in origin_of(node).modules:
+        yield from accumulate(module.split("."), "{}.{}".format)
+
+
+def _matching(graph: ir.Graph, glob: str) -> list[ir.Node]:
+    nodes = [node for node in graph if any(fnmatchcase(path, glob) for path in _paths(node))]
+    if not nodes:
+        examples = dict.fromkeys(origin_of(node).label for node in convolutions(graph))
+        raise DeploykitError(
+            f"--keep-float {glob} matches no module.",
+            f"Give a module path, or a pattern for one: {listing(examples, 5)}.",
+        )
+    return nodes
+
+
+def _head(graph: ir.Graph) -> list[ir.Node]:
+    """The towers that end in the last layers, back to where their features are shared."""
+    tail = set(after_last_layer(graph))
+    last = [node for node in graph if is_learned(node) and tail.issuperset(node.successors())]
+    module = reduce(or_, map(origin_of, last)).module if len(last) > 1 else ""
+    if module:
+        return [node for node in graph if module in _paths(node)]
+    return [node for end in last for node in _tower([end])]
+
+
+def _tower(ends: Sequence[ir.Node]) -> set[ir.Node]:
+    tower, pending = set(ends), list(ends)
+    while pending:
+        node = pending.pop()
+        if node.op_type in ("Add", "Concat") and len(variables(node)) > 1:
+            continue
+        for maker in node.predecessors():
+            if maker not in tower and tower.issuperset(maker.successors()):
+                tower.add(maker)
+                pending.append(maker)
+    return tower

@@ -1,0 +1,121 @@
+"""Where Q/DQ goes, so that TensorRT fuses it into the layers and moves INT8 between them."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+import onnx_ir as ir
+
+from deploykit.onnxkit.nodes import activation_before, is_nearest, made_by, operands, sole_reader, variables
+from deploykit.precision.layers import has_weights, reads_border
+from deploykit.precision.partition import Partition
+
+
+def moves_int8(node: ir.Node) -> bool:
+    """Whether the node can pass INT8 on untouched, given one scale on all its sides."""
+    return node.op_type in ("Concat", "MaxPool", "Slice", "Split") or is_nearest(node)
+
+
+def data_inputs(node: ir.Node) -> list[ir.Value]:
+    return variables(node) if node.op_type in ("Add", "Concat") else operands(node)[:1]
+
+
+def upstream(value: ir.Value) -> Iterator[ir.Value]:
+    """The tensor, and all those whose values are only moved to make it."""
+    seen, pending = {value}, [value]
+    while pending:
+        yield (value := pending.pop())
+        if (maker := value.producer()) and moves_int8(maker):
+            pending += [source for source in data_inputs(maker) if source not in seen]
+            seen.update(pending)
+
+
+def inputs_of(convs: Iterable[ir.Node]) -> list[ir.Value]:
+    return list(dict.fromkeys(operands(conv)[0] for conv in convs))
+
+
+def tied_inputs(convs: Iterable[ir.Node]) -> list[list[ir.Value]]:
+    """The inputs of these INT8 convolutions, in groups that must share a scale."""
+    tied, inputs = Partition[ir.Value](), inputs_of(convs)
+    for value in inputs:
+        for source in upstream(value):
+            tied.join(value, source)
+    return tied.groups(inputs)
+
+
+def movers(graph: ir.Graph, convs: Collection[ir.Node]) -> list[ir.Node]:
+    """The nodes that move data for INT8 readers alone, last first."""
+    readers, found = set(convs), []
+    for node in reversed(graph):
+        if (
+            moves_int8(node)
+            and not any(value.is_graph_output() for value in node.outputs)
+            and readers.issuperset(node.successors())
+        ):
+            readers.add(node)
+            found.append(node)
+    return found
+
+
+def residuals(graph: ir.Graph, convs: Collection[ir.Node], quantised: Collection[ir.Value]) -> Iterator[ir.Node]:
+    """Each Add of an INT8 convolution and a tensor that is in INT8 anyway. Read that way, it fuses into the layer."""
+    for node in graph:
+        if node.op_type == "Add" and len(own := [value for value in operands(node) if value not in quantised]) == 1:
+            activation = activation_before(own[0])
+            if (activation.input if activation else own[0]).producer() in convs:
+                yield node
+
+
+def saturable(value: ir.Value, convs: Collection[ir.Node]) -> tuple[ir.Node, ir.Node] | None:
+    """The layer and the ReLU that make `value`, if the biases on both sides can shift it to start at -128.
+
+    Symmetric INT8 wastes its negative half on a ReLU's output. Shifted, it has twice the levels, and clipping at -128
+    is the ReLU. A padded reader rules this out, since its border would no longer stand for zero.
+    """
+    relu = made_by(value, "Relu")
+    layer = made_by(operands(relu)[0], "Conv") if relu else None
+    if relu is None or layer is None or not has_weights(layer) or sole_reader(layer.outputs[0]) is not relu:
+        return None
+    fits = not value.is_graph_output() and all(conv in convs and not reads_border(conv) for conv in value.consumers())
+    return (layer, relu) if fits else None
+
+
+def lone(convs: Collection[ir.Node]) -> list[ir.Node]:
+    """The INT8 convolutions that share no quantised tensor with another, and so convert for themselves alone."""
+    islands = Partition[ir.Node | ir.Value]()
+    for conv in convs:
+        for value in upstream(operands(conv)[0]):
+            islands.join(conv, value)
+            for maker in layers_behind(value):
+                if maker in convs:
+                    islands.join(conv, maker)
+    return [group[0] for group in islands.groups(convs) if len(group) == 1 and isinstance(group[0], ir.Node)]
+
+
+def layers_behind(value: ir.Value) -> set[ir.Node]:
+    """The convolutions that reach `value` through elementwise nodes, which a builder fuses with the Q after them."""
+    seen: set[ir.Node] = set()
+    pending = [value]
+    while pending:
+        if (maker := pending.pop().producer()) and maker not in seen and maker.op_type in _FUSED | {"Conv"}:
+            seen.add(maker)
+            pending += [] if maker.op_type == "Conv" else variables(maker)
+    return {node for node in seen if node.op_type == "Conv"}
+
+
+_FUSED = frozenset(
+    {
+        "Add",
+        "Clip",
+        "Div",
+        "Elu",
+        "Erf",
+        "HardSigmoid",
+        "HardSwish",
+        "LeakyRelu",
+        "Mul",
+        "PRelu",
+        "Relu",
+        "Sigmoid",
+        "Softplus",
+        "Tanh",
+    }
+)

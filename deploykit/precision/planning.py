@@ -1,0 +1,96 @@
+"""The order in which a plan is made."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from deploykit.core.errors import DeploykitError
+from deploykit.core.options import ExportOptions, Precision, TaskName
+from deploykit.core.plan import LayerPlan, Plan
+from deploykit.core.progress import Progress
+from deploykit.core.results import Block
+from deploykit.core.target import TargetSpec
+from deploykit.data.batches import Batch, ImageSet
+from deploykit.onnxkit.nodes import name_of
+from deploykit.precision import eligibility, joins, placement, search, statistics
+from deploykit.precision.calibration import Calibration
+from deploykit.precision.eligibility import in_fp16
+from deploykit.precision.equalisation import equalise
+from deploykit.precision.lowering import apply
+from deploykit.precision.wide import fp32_layers
+from deploykit.tasks.base import Task
+
+RANGE_IMAGES = 16  # Enough to find what leaves FP16's range, given the headroom that is kept.
+# The shares of the eligible work to keep in INT8. Each is tried only if the one before it misses the budget.
+SHARES = (0.9, 0.8, 0.65, 0.45, 0.25)
+
+
+def plan_fp16(model: ir.Model, task: Task, batches: Iterable[Batch]) -> Plan:
+    decodes = task.signature.task is TaskName.DETECT
+    return Plan(Precision.FP16, fp32_layers(model.graph, statistics.peaks(model, batches), decodes=decodes))
+
+
+@dataclass(frozen=True)
+class Int8Planner:
+    model: ir.Model
+    blocks: Sequence[Block]
+    task: Task
+    target: TargetSpec
+    options: ExportOptions
+    progress: Progress
+
+    def plan(self, calibrate: ImageSet, rank: ImageSet, within_budget: Callable[[Plan], bool]) -> tuple[Plan, bool]:
+        """The plan with the most INT8 that is within the budget, or else the last one tried; and which it is."""
+        calibration, floats = self._calibrate(calibrate)
+        sites = search.measure_sites(calibration, self.task, rank, self.progress)
+        # What the user or the target rules out is not charged to the search, and all else that stays in float is.
+        given_up = eligibility.excluded(self.model.graph, self.options, self.target)
+        work = search.work_of(
+            [node for node in self.model.graph if node.op_type == "Conv" and node.name not in given_up]
+        )
+        for share in SHARES:
+            chosen = search.choose(sites, share * work, self.target.cost)
+            plan = calibration.plan(chosen)
+            plan = replace(plan, layers=plan.layers | _explained(sites, set(chosen)) | floats)
+            if within_budget(plan):
+                return plan, True
+        return plan, False
+
+    def _calibrate(self, images: ImageSet) -> tuple[Calibration, dict[str, LayerPlan]]:
+        model, graph = self.model, self.model.graph
+        floats = eligibility.excluded(graph, self.options, self.target)
+        convs = self._remaining(floats)
+        tracked = self.progress.track(images, "Measuring ranges", len(images))
+        peaks = statistics.channel_peaks(model, map(name_of, placement.inputs_of(convs)), tracked)
+        equalised = equalise(graph, placement.tied_inputs(convs), peaks)
+        if self.options.fp16_pconv:
+            for conv in joins.reading_uneven_joins(
+                convs, joins.convolved_channels(graph, self.blocks), equalised.peaks
+            ):
+                floats[name_of(conv)] = in_fp16("reads a PConv's two unlike ranges, with --fp16-pconv")
+        balanced = apply(model, Plan(Precision.FP32, weights=equalised.weights))
+        floats |= plan_fp16(balanced, self.task, images.first(RANGE_IMAGES)).layers
+        calibration = Calibration(model, self._remaining(floats), equalised)
+        calibration.measure(images, self.progress)
+        return calibration, floats
+
+    def _remaining(self, floats: Collection[str]) -> list[ir.Node]:
+        convs = [conv for conv in eligibility.convolutions(self.model.graph) if conv.name not in floats]
+        if not convs:
+            raise DeploykitError(
+                "No convolution is left to run in INT8: the model has none, or each must stay in float.",
+                "Use --precision fp16, or keep fewer layers in float.",
+            )
+        return convs
+
+
+def _explained(sites: Iterable[search.Site], chosen: Collection[ir.Node]) -> dict[str, LayerPlan]:
+    layers = {}
+    for site in sites:
+        for conv in site.convs:
+            precision, reason = (
+                (Precision.INT8, "") if conv in chosen else (Precision.FP16, "too much error for the time saved")
+            )
+            layers[name_of(conv)] = LayerPlan(precision=precision, reason=reason, error=site.error / len(site.convs))
+    return layers

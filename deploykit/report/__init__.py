@@ -1,0 +1,1 @@
+"""Views of a result: for the terminal, and as a page."""

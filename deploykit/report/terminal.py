@@ -1,0 +1,64 @@
+"""Progress bars and summaries. All of it is plain text to rich, since names come from users' files."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from deploykit.core.progress import Progress
+
+T = TypeVar("T")
+_STYLES = {"Failed": "red", "Remedy": "yellow"}
+
+
+class Bars(Progress):
+    """On standard error. A log file gets one line for each stage."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False)
+
+    @contextmanager
+    def _bar(self, description: str, total: int | None) -> Iterator[progress.Progress]:
+        if not self._console.is_terminal:
+            self._console.print(f"{description}...")
+        columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeElapsedColumn())
+        with progress.Progress(
+            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
+        ) as bar:
+            bar.add_task(description, total=total)
+            yield bar
+
+    def track(self, items: Iterable[T], description: str, total: int) -> Iterator[T]:
+        with self._bar(description, total) as bar:
+            for item in items:
+                yield item
+                bar.advance(bar.task_ids[0])
+
+    @contextmanager
+    def stage(self, description: str) -> Iterator[None]:
+        with self._bar(description, None):
+            yield
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        Console(stderr=True).print(Text(note, "dim"), soft_wrap=True)
+
+
+def print_summary(title: str, rows: Iterable[tuple[str, str]], *, passed: bool) -> None:
+    console = Console()
+    console.print(Text(title, "bold green" if passed else "bold red"), soft_wrap=True)
+    if not console.is_terminal:  # A log keeps each row on one line, where it can be searched for.
+        for label, text in rows:
+            console.print(Text(f"  {label:<11} {text}"), soft_wrap=True)
+        return
+    table = Table.grid(padding=(0, 2), pad_edge=True)
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(label, Text(text, _STYLES.get(label, "")))
+    console.print(table)

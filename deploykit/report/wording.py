@@ -1,0 +1,101 @@
+"""Results as short labelled lines. Every view is made of these, so that all say the same."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from deploykit.core.errors import counted
+from deploykit.core.options import Precision
+from deploykit.core.results import Accuracy, BuildResult, Check, ExportResult, Parity, Rewrites
+from deploykit.targets import target_named
+
+Row = tuple[str, str]
+_FEW_IMAGES = 30
+
+
+def headline(result: ExportResult) -> str:
+    kept = f", with {counted(result.pconvs_in_fp16, 'PConv')} in FP16" if result.pconvs_in_fp16 else ""
+    return f"{result.precision.name}{kept}"
+
+
+def export_rows(result: ExportResult) -> Iterator[Row]:
+    before, after = result.before, result.after
+    yield "Rewritten", _rewritten(result.rewrites)
+    yield (
+        "Work",
+        (
+            f"{before.multiply_adds / 1e6:,.0f} to {after.multiply_adds / 1e6:,.0f} M multiply-adds, "
+            f"{before.convolutions} to {after.convolutions} convolutions, {before.nodes} to {after.nodes} nodes"
+        ),
+    )
+    yield "Size", f"{before.weight_bytes / 1e6:.2f} to {after.weight_bytes / 1e6:.2f} MB of weights, as deployed"
+    if result.precision is Precision.INT8:
+        yield (
+            "INT8 share",
+            f"{result.int8_share:.0%} of the work, with {counted(result.conversions, 'precision conversion')}",
+        )
+    yield from parity_rows(result.parity)
+
+
+def _rewritten(rewrites: Rewrites) -> str:
+    forms = Counter(block.form for block in rewrites.blocks)
+    parts = [f"{counted(number, 'PConv')} {form}" for form, number in forms.most_common()]
+    parts += [f"{what} ({number})" for what, number in Counter(rewrites.applied).most_common()]
+    return ", ".join(parts) or "nothing needed it"
+
+
+def parity_rows(parity: Parity) -> Iterator[Row]:
+    if parity.accuracy:
+        yield "Accuracy", _accuracy(parity.accuracy)
+    if parity.agreement:
+        yield "Agreement", ", ".join(f"{name} {share:.2%}" for name, share in parity.agreement.items())
+    for check in parity.checks:
+        if not check.passed:
+            yield "Failed", failure(check)
+    for remedy in dict.fromkeys(check.remedy for check in parity.checks if not check.passed and check.remedy):
+        yield "Remedy", remedy
+        break  # Checks come in the order of the stages, and the first failure explains the rest.
+    inputs = counted(parity.images, "image") if parity.images else "seeded probes, with no images"
+    yield "Verdict", f"{'passed: ' if parity.passed else ''}{parity.verdict} ({inputs}; {parity.runtime})"
+
+
+def failure(check: Check) -> str:
+    return f"{check.subject}: {check.name} is {check.value:.3g}, and the limit is {check.limit:.3g}"
+
+
+def _accuracy(accuracy: Accuracy) -> str:
+    low, high = accuracy.drop_interval
+    text = (
+        f"{accuracy.metric} {accuracy.reference:.1f} to {accuracy.exported:.1f} on {counted(accuracy.images, 'image')}; "
+        f"the loss is {round(low, 1) + 0} to {round(high, 1) + 0} points (paired 95% interval)"
+    )
+    if accuracy.images < _FEW_IMAGES:
+        return f"{text}. These are too few images to judge by"
+    if low <= accuracy.max_drop < high:
+        return f"{text}. These images cannot tell whether it is within --max-drop {accuracy.max_drop:g}"
+    return text
+
+
+def next_rows(result: ExportResult) -> Iterator[Row]:
+    if not result.parity.passed:
+        yield "Report", str(result.folder / "report.html")
+        return
+    yield "Bundle", str(result.folder)
+    if result.engine:
+        yield from build_rows(result.engine)
+    elif result.target == "jetpack5":  # Its Python is too old for deploykit.
+        yield "Next", f"on the device: sh {_quoted(result.folder / 'trtexec.sh')}"
+    elif target_named(result.target).builds_engine:
+        yield "Next", f"on the device: deploykit build {_quoted(result.folder)}"
+    else:
+        yield "Next", f"deploykit check {_quoted(result.folder)}"
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(path.as_posix())
+
+
+def build_rows(result: BuildResult) -> Iterator[Row]:
+    yield "Engine", f"{result.engine} ({result.engine_bytes / 1e6:.2f} MB, {result.tensorrt})"
+    yield "Verdict", str(result.verdict)
