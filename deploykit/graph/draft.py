@@ -11,6 +11,12 @@ from deploykit.onnxkit.nodes import MEASURED_SHAPE, Activation, new_constant, sh
 from deploykit.onnxkit.provenance import Origin, origin_of, set_origin
 
 Operand = ir.Value | Array | None
+_ATTRIBUTE_TYPES = {
+    int: ir.AttributeType.INT,
+    float: ir.AttributeType.FLOAT,
+    str: ir.AttributeType.STRING,
+    list: ir.AttributeType.INTS,
+}
 
 
 def with_channels(shape: Sequence[int], channels: int) -> tuple[int, ...]:
@@ -33,7 +39,7 @@ class Draft:
         attributes: Mapping[str, Any],
     ) -> Sequence[ir.Value]:
         values = [new_constant(_stored(each)) if isinstance(each, np.ndarray) else each for each in inputs]
-        node = ir.node(op_type, values, attributes, num_outputs=len(shapes))
+        node = ir.Node("", op_type, values, [_attribute(*pair) for pair in attributes.items()], num_outputs=len(shapes))
         set_origin(node, origin)
         for output, shape in zip(node.outputs, shapes, strict=True):
             output.meta[MEASURED_SHAPE], output.dtype = tuple(shape), ir.DataType.FLOAT
@@ -79,4 +85,9 @@ class Draft:
 
 
 def _stored(array: Array) -> Array:
-    return array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+    return array.astype(np.float32 if array.dtype.kind == "f" else np.int64, order="C")
+
+
+def _attribute(name: str, value: Any) -> ir.Attr:
+    """Naming the type spares onnx-ir its guess, which would take longer than all the rest of a search."""
+    return value if isinstance(value, ir.Attr) else ir.Attr(name, _ATTRIBUTE_TYPES[type(value)], value)

@@ -138,7 +138,7 @@ def write_affine(
         source, pads = _write_padding(draft, source, affine, Origin(origin.modules)), (0,) * len(pads)
     window = {"kernel_shape": affine.taps, "strides": affine.strides, "dilations": affine.dilations, "pads": pads}
     attributes = {name: list(map(int, numbers)) for name, numbers in window.items()}
-    return draft.add("Conv", [source, affine.kernel, *biases], shape, origin, group=affine.groups, **attributes)
+    return draft.add("Conv", [source, affine.kernel, *biases], shape, origin, group=int(affine.groups), **attributes)
 
 
 def _write_padding(draft: Draft, source: ir.Value, affine: Affine, origin: Origin) -> ir.Value:

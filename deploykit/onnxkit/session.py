@@ -7,6 +7,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from deploykit.core.errors import DeploykitError
+from deploykit.core.parallel import CORES, WORKERS
 from deploykit.core.record import Tensors
 from deploykit.onnxkit.files import to_proto
 from deploykit.onnxkit.nodes import MEASURED_SHAPE, name_of
@@ -15,14 +16,18 @@ RUNTIME = f"ONNX Runtime {onnxruntime.__version__}, CPUExecutionProvider"
 
 
 class Session:
-    """A `Runner`. `taps` names inner tensors to return beside the outputs."""
+    """A `Runner`. `taps` names inner tensors to return beside the outputs.
 
-    def __init__(self, model: ir.Model, taps: Iterable[str] = (), *, optimise: bool = True) -> None:
+    A `pooled` session takes one worker's share of the cores, for use under `ordered_map`.
+    """
+
+    def __init__(self, model: ir.Model, taps: Iterable[str] = (), *, optimise: bool = True, pooled: bool = False) -> None:
         proto = to_proto(model)
         outputs = {output.name for output in proto.graph.output}
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(taps) if name not in outputs)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
+        options.intra_op_num_threads = CORES // WORKERS if pooled else CORES
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Q/DQ stays plain arithmetic, so that no result depends on this CPU's INT8 kernels.

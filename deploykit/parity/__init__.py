@@ -21,7 +21,7 @@ def verdict_on(final: Comparison, other_checks: Sequence[Check] = ()) -> Parity:
         runtime=RUNTIME,
         images=final.images,
         checks=checks,
-        agreement={measure.name: measure.value for measure in final.agreement},
+        agreement={measure.name: measure.value for measure in final.agreement if not measure.minor},
         accuracy=final.accuracy,
     )
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from deploykit.core.options import Precision
+from deploykit.core.parallel import ordered_map
 from deploykit.core.record import Array, Tensors
 from deploykit.core.results import Accuracy, Check
 from deploykit.core.target import Runner
@@ -41,12 +42,11 @@ class Comparison:
     _labels: list[Array] = field(default_factory=list)
 
     def over(self, cases: Iterable[Expected]) -> "Comparison":
-        for case in cases:
-            self.add(case)
+        for case, got in ordered_map(lambda case: (case, self.runner(case.batch.feeds)), cases):
+            self._add(case.batch, case.outputs, got)
         return self
 
-    def add(self, case: Expected) -> None:
-        batch, wanted, got = case.batch, case.outputs, self.runner(case.batch.feeds)
+    def _add(self, batch: Batch, wanted: Tensors, got: Tensors) -> None:
         if any(name not in got or got[name].shape != values.shape for name, values in wanted.items()):
             self._wrong_shapes += 1
             return
@@ -90,4 +90,4 @@ class Comparison:
         if accuracy := self.accuracy:
             name = f"points of {accuracy.metric} lost, at the least (95%)"
             measures.append(Measure(name, accuracy.drop_interval[0], accuracy.max_drop))
-        return [Check(subject=self.subject, remedy=self.remedy, **measure._asdict()) for measure in measures]
+        return [Check(subject=self.subject, name=each.name, value=each.value, limit=each.limit, remedy=self.remedy) for each in measures]

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from deploykit.bundle import metadata, writing
 from deploykit.bundle.manifest import FORMAT, Manifest, sha256
@@ -46,7 +47,8 @@ def export(path: Path, options: ExportOptions, progress: Progress = SILENT) -> E
         )
     folder = options.output or Path(f"{path.stem}_deploy")
     writing.require_usable(folder)
-    with open_source(path, options, progress) as source:
+    # numpy's idle threads spin, and would hold cores against the runtimes that do the real work.
+    with threadpool_limits(1, "blas"), open_source(path, options, progress) as source:
         subject = study(source, path, options, options.data)
         images = choose_images(subject.dataset, options.calib, subject.signature, int8=precision is Precision.INT8)
         if precision is Precision.INT8 and images is None:
@@ -111,7 +113,7 @@ class _Export:
         if self.precision is Precision.FP16:
             batches = chain(gate.probes(self.subject.signature), self.images.calibrate.first(RANGE_IMAGES))
             return plan_fp16(model, self.task, batches), True
-        search, reference = self.images.search, Session(model)
+        search, reference = self.images.search, Session(model, pooled=True)
 
         def within_budget(plan: Plan) -> bool:
             trial = gate.delivered("a trial", lower(model, plan, self.target), self.task, self.options.max_drop)

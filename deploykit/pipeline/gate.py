@@ -18,7 +18,6 @@ from deploykit.precision.audit import precision_of
 from deploykit.precision.lowering import simulate
 from deploykit.tasks.base import Task
 
-_EXACT_BATCHES = 10  # A graph that should be exact shows a fault at once, so only the delivered one reads every image.
 _SAMPLE_IMAGES, _SAMPLE_BYTES = 12, 40e6
 _REMEDIES = {
     Precision.FP32: "The graph computes something else than the model.",
@@ -38,12 +37,12 @@ def expected(reference: Runner, batches: Iterable[Batch]) -> Iterator[Expected]:
 
 
 def exact(subject: str, model: ir.Model, task: Task, remedy: str) -> Comparison:
-    return Comparison(subject, Session(model), Precision.FP32, task, remedy, decodes=False)
+    return Comparison(subject, Session(model, pooled=True), Precision.FP32, task, remedy, decodes=False)
 
 
 def delivered(subject: str, model: ir.Model, task: Task, max_drop: float | None) -> Comparison:
     precision = precision_of(model)
-    return Comparison(subject, Session(simulate(model)), precision, task, _REMEDIES[precision], max_drop=max_drop)
+    return Comparison(subject, Session(simulate(model), pooled=True), precision, task, _REMEDIES[precision], max_drop=max_drop)
 
 
 @dataclass
@@ -55,10 +54,9 @@ class Gate:
     def run(
         self, cases: Iterable[Expected], other_checks: Sequence[Check] = (), recorded_score: float | None = None
     ) -> Parity:
-        for index, case in enumerate(cases):
-            for comparison in (*(self.earlier if index < _EXACT_BATCHES else ()), self.final):
-                comparison.add(case)
-            self._keep(case)
+        self.final.over(map(self._kept, cases))
+        for comparison in self.earlier:  # A graph that should be exact shows a fault at once.
+            comparison.over(self.samples)
         checks = [*(check for comparison in self.earlier for check in comparison.checks()), *other_checks]
         if recorded_score is not None and self.final.accuracy:
             checks.insert(0, against_recorded(self.final.accuracy, recorded_score))
@@ -76,7 +74,7 @@ class Gate:
             )
         return parity
 
-    def _keep(self, case: Expected) -> None:
+    def _kept(self, case: Expected) -> Expected:
         """The probes, and the first images: they were drawn across the classes."""
         images = sum(kept.batch.images for kept in self.samples)
         size = sum(
@@ -84,3 +82,4 @@ class Gate:
         )
         if not images or (images < _SAMPLE_IMAGES and size < _SAMPLE_BYTES):
             self.samples.append(Expected(Batch(case.batch.feeds, case.batch.images), case.outputs))
+        return case

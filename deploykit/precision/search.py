@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.core.parallel import ordered_map
 from deploykit.core.progress import Progress
 from deploykit.core.target import CostModel
 from deploykit.data.batches import ImageSet
@@ -47,11 +48,14 @@ def measure_sites(calibration: Calibration, task: Task, images: ImageSet, progre
     batches = list(images.first(int(np.clip(affordable, _FEWEST_IMAGES, _MOST_IMAGES))))
     exact = Session(model)
     wanted = [exact(batch.feeds) for batch in batches]
-    sites = []
-    for convs in progress.track(readers.values(), "Ranking layers", len(readers)):
-        trial = Session(apply(model, calibration.plan(convs, retie=False)))
-        error = sum(task.distance(outputs, trial(batch.feeds)) for batch, outputs in zip(batches, wanted, strict=True))
-        sites.append(Site(tuple(convs), error))
+
+    def measured(trial: tuple[list[ir.Node], ir.Model]) -> Site:
+        run = Session(trial[1], pooled=True)
+        errors = (task.distance(outputs, run(batch.feeds)) for batch, outputs in zip(batches, wanted, strict=True))
+        return Site(tuple(trial[0]), sum(errors))
+
+    trials = ((convs, apply(model, calibration.plan(convs, retie=False))) for convs in readers.values())
+    sites = list(progress.track(ordered_map(measured, trials), "Ranking layers", len(readers)))
     total = sum(site.error for site in sites) or 1
     return [replace(site, error=site.error / total) for site in sites]
 

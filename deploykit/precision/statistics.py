@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.core.parallel import ordered_map
 from deploykit.core.record import Array, Tensors
 from deploykit.data.batches import Batch
 from deploykit.onnxkit.nodes import attribute, name_of, operands, shape_of
@@ -19,8 +20,8 @@ _PATCHES, _PATCHES_AT_ONCE = 8192, 1024
 
 def watch(model: ir.Model, tensors: Iterable[str], batches: Iterable[Batch]) -> Iterator[Tensors]:
     fed = {value.name for value in model.graph.inputs}
-    session = Session(model, (name for name in tensors if name not in fed))
-    return (batch.feeds | session(batch.feeds) for batch in batches)
+    session = Session(model, (name for name in tensors if name not in fed), pooled=True)
+    return ordered_map(lambda batch: batch.feeds | session(batch.feeds), batches)
 
 
 def peaks(model: ir.Model, batches: Iterable[Batch]) -> dict[str, float]:
@@ -65,9 +66,9 @@ class Moments:
     """The mean and covariance of the patches that a convolution reads, in blocks of its input channels."""
 
     def __init__(self, conv: ir.Node, batches: int) -> None:
-        self._conv, self._rng = conv, np.random.default_rng(0)
-        _, channels, *self._taps = shape_of(operands(conv)[1])
-        area = math.prod(self._taps)
+        self._rng = np.random.default_rng(0)
+        self._places, self._inside = _places_read(conv)
+        channels, area = shape_of(operands(conv)[1])[1], self._places.shape[0]
         width = next(n for n in range(max(_WIDEST_BLOCK // area, 1), 0, -1) if channels % n == 0)
         self._shape = (attribute(conv, "group", 1) * channels // width, width * area)
         self._each_batch = -(-_PATCHES // batches)
@@ -77,34 +78,39 @@ class Moments:
         self.count = 0
 
     def add(self, tensor: Array) -> None:
-        conv, grid = self._conv, (len(tensor), *shape_of(self._conv.outputs[0])[2:])
-        chosen = self._rng.choice(math.prod(grid), min(self._each_batch, math.prod(grid)), replace=False)
-        image, *place = np.unravel_index(chosen, grid)
-        geometry = [
-            attribute(conv, *default) for default in (("strides", (1, 1)), ("dilations", (1, 1)), ("pads", (0, 0)))
-        ]
-        y, x = (
-            at[:, None] * stride + np.arange(taps) * gap - pad
-            for at, taps, stride, gap, pad in zip(place, self._taps, *geometry, strict=False)
-        )
-        y, x, (height, width) = y[:, :, None], x[:, None], tensor.shape[2:]
-        patches = tensor[image[:, None, None], :, y % height, x % width]
-        patches *= ((y >= 0) & (y < height) & (x >= 0) & (x < width))[..., None]
-        self._pending.append(patches.transpose(0, 3, 1, 2).reshape(len(chosen), *self._shape))
-        if sum(map(len, self._pending)) >= _PATCHES_AT_ONCE:
+        outputs = self._places.shape[1]
+        for image in tensor:
+            chosen = self._rng.choice(outputs, min(-(-self._each_batch // len(tensor)), outputs), replace=False)
+            patches = image.reshape(len(image), -1).take(self._places[:, chosen], axis=1) * self._inside[:, chosen]
+            self._pending.append(patches.reshape(*self._shape, -1))
+        if len(self._pending) * len(chosen) >= _PATCHES_AT_ONCE:
             self._absorb()
 
     def _absorb(self) -> None:
         if self._pending:
-            patches, self._pending = np.concatenate(self._pending), []
+            patches, self._pending = np.concatenate(self._pending, 2), []
             if self._origin is None:  # Sums about a point near the mean lose nothing in FP32.
-                self._origin = patches.mean(0)
-            blocks = np.ascontiguousarray((patches - self._origin).transpose(1, 2, 0))
-            self._sum += blocks.sum(2)
-            self._products += blocks @ blocks.swapaxes(1, 2)
-            self.count += len(patches)
+                self._origin = patches.mean(2)
+            patches -= self._origin[..., None]
+            self._sum += patches.sum(2)
+            self._products += patches @ patches.swapaxes(1, 2)
+            self.count += patches.shape[2]
 
     def result(self) -> tuple[Array, Array]:
         self._absorb()
         offset = self._sum / self.count
         return self._origin + offset, self._products / self.count - offset[:, :, None] * offset[:, None]
+
+
+def _places_read(conv: ir.Node) -> tuple[Array, Array]:
+    """For each tap and each output position, the flat position that it reads, and whether that lies in the image."""
+    (height, width), taps = (shape_of(value)[2:] for value in operands(conv)[:2])
+    defaults = {"strides": (1, 1), "dilations": (1, 1), "pads": (0, 0)}
+    geometry = (attribute(conv, name, default) for name, default in defaults.items())
+    y, x = (
+        np.arange(count)[:, None] * gap + np.arange(size) * stride - pad
+        for size, count, stride, gap, pad in zip(shape_of(conv.outputs[0])[2:], taps, *geometry, strict=False)
+    )
+    y, x = y[:, None, :, None], x[None, :, None, :]
+    inside = ((y >= 0) & (y < height) & (x >= 0) & (x < width)).reshape(math.prod(taps), -1)
+    return ((y * width + x).reshape(inside.shape) * inside).astype(np.int32), inside

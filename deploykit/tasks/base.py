@@ -17,6 +17,7 @@ class Measure(NamedTuple):
     name: str
     value: float
     limit: float
+    minor: bool = False  # Worth a line in the summary only when it fails.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,6 @@ class Task:
         return outputs[self.signature.outputs[0].name]
 
 
-def share_of(name: str, count: float, total: int, rate: float) -> Measure:
+def share_of(name: str, events: Array, rate: float) -> Measure:
     """A share whose limit is `rate`, plus the three standard errors that so few cases allow."""
-    return Measure(name, count / total, min(rate + 3 * math.sqrt(rate * (1 - rate) / total), 1))
+    return Measure(name, float(events.mean()), min(rate + 3 * math.sqrt(rate * (1 - rate) / len(events)), 1))

@@ -27,7 +27,7 @@ class Classification(Task):
     def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
         a, b = np.array(reference), np.array(candidate)
         return [
-            share_of("top-1 changed", (a.argmax(1) != b.argmax(1)).sum(), len(a), CHANGED_TOP1),
+            share_of("top-1 changed", a.argmax(1) != b.argmax(1), CHANGED_TOP1),
             Measure("probability moved", np.abs(a - b).sum(1).mean() / 2, PROBABILITY_MOVED),
         ]
 

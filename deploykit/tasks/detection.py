@@ -40,43 +40,37 @@ class Detection(Task):
         rows = np.c_[centre - size / 2, centre + size / 2, score, label].astype(np.float32)
         return np.asarray(rows[np.array(kept, int)[:MOST_DETECTIONS]])
 
-    def _counterparts(self, these: Sequence[Array], those: Sequence[Array]) -> Array:
-        """For each confident detection: its class and score, and the best score and overlap that the other side offers."""
+    def _answers(self, these: Sequence[Array], those: Sequence[Array]) -> Array:
+        """A row for each confident detection: its class and score, the best score that the other side has there, and
+        the score and overlap of the other side's closest box."""
         rows = []
         for own, other in zip(these, those, strict=True):
-            own = own[own[:, 4] >= self.conf]
+            own, other = own[own[:, 4] >= self.conf], np.r_[np.zeros((1, 6)), other]
             fit = overlaps(own, other) * (own[:, 5:6] == other[:, 5])
-            rows.append(
-                np.c_[own[:, 5], own[:, 4], ((fit >= 0.5) * other[:, 4]).max(1, initial=0), fit.max(1, initial=0)]
-            )
+            best = ((fit >= 0.5) * other[:, 4]).max(1)
+            closest = (fit * np.minimum(other[:, 4] / own[:, 4:5] * 2, 1)).argmax(1)  # A faint box is no match.
+            rows.append(np.c_[own[:, 5], own[:, 4], best, other[closest, 4], fit[np.arange(len(own)), closest]])
         return np.concatenate(rows)
 
     def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
-        wanted = self._counterparts(reference, candidate)
-        label, _, answer, _ = np.concatenate([wanted, self._counterparts(candidate, reference)]).T
+        forward, backward = self._answers(reference, candidate), self._answers(candidate, reference)
+        label, score, best, matched, fit = np.concatenate([forward, backward]).T
         if not len(label):
             return []
-        missed = answer < self.conf * _NEAR_THRESHOLD
-        what = f"detections lost or gained at {self.conf:g}"
+        missed = best < self.conf * _NEAR_THRESHOLD
         by_class = (
-            share_of(
-                f"{what}, worst class ({self._name(each)})",
-                missed[label == each].sum(),
-                (label == each).sum(),
-                2 * LOST_OR_GAINED,
-            )
+            share_of(f"{self._name(each)} lost or gained", missed[label == each], 2 * LOST_OR_GAINED)
             for each in np.unique(label)
         )
-        measures = [
-            share_of(what, missed.sum(), len(missed), LOST_OR_GAINED),
-            max(by_class, key=lambda m: m.value / m.limit),
+        # Asking both ways cancels the luck of the detections that only just pass the threshold.
+        sign = np.r_[np.ones(len(forward)), -np.ones(len(backward))]
+        shift, allowance = abs(sign @ (matched - score) / score.sum()), 1 + 2 / len(label) ** 0.5
+        return [
+            share_of(f"detections lost or gained at {self.conf:g}", missed, LOST_OR_GAINED),
+            Measure("shift in scores", shift, SCORE_SHIFT * allowance),
+            Measure("box mismatch (1 - IoU)", 1 - fit.mean(), BOX_MISMATCH * allowance),
+            max(by_class, key=lambda measure: measure.value / measure.limit)._replace(minor=True),
         ]
-        if len(wanted):
-            _, score, answer, fit = wanted.T
-            noise = 1 + 2 / len(wanted) ** 0.5
-            measures.append(Measure("shift in scores", abs(answer.sum() / score.sum() - 1), SCORE_SHIFT * noise))
-            measures.append(Measure("box mismatch (1 - IoU)", 1 - fit.mean(), BOX_MISMATCH * noise))
-        return measures
 
     def _name(self, label: float) -> str:
         return self.signature.names[int(label)]
