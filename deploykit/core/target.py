@@ -27,6 +27,11 @@ class CostModel(Protocol):
         """The microseconds that quantising a tensor takes, as a kernel of its own."""
 
 
+class Referee(Protocol):
+    def __call__(self, what: str, before: "ir.Model", after: "ir.Model", /) -> float:
+        """The microseconds that `after` is measured to save."""
+
+
 class Dialect(Enum):
     WEAK = "weakly typed"  # FP32 tensors; the metadata says what the builder may and must narrow.
     STRONG = "strongly typed"  # Tensor types are the precisions.
@@ -39,5 +44,7 @@ class TargetSpec:
     opset: int
     precisions: tuple[Precision, ...]  # The default comes first.
     cost: CostModel
+    alignment: int  # Channels are best in multiples of this.
+    operators: frozenset[str] | None  # None for every standard one.
     builds_engine: bool
     int8_depthwise: bool = True

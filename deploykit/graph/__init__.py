@@ -1,15 +1,26 @@
-"""Exact rewrites of the traced graph. Between two non-linearities a network is affine, whatever its classes are called."""
+"""Exact rewrites of the traced graph. Between two non-linearities a network is affine, whatever its classes are."""
+
+from collections.abc import Sequence
+from functools import partial
 
 import onnx_ir as ir
 
 from deploykit.core.options import PConvForm
 from deploykit.core.record import Tensors
 from deploykit.core.results import Rewrites
-from deploykit.core.target import TargetSpec
+from deploykit.core.target import Referee, TargetSpec
 from deploykit.graph import pconv
+from deploykit.graph.assignments import find_assignments
 from deploykit.graph.driver import Driver
+from deploykit.graph.explicit import make_explicit
+from deploykit.graph.rules.align_channels import align_channels
 from deploykit.graph.rules.collapse import collapse, merge
+from deploykit.graph.rules.dead_channels import dead_channels
 from deploykit.graph.rules.distribute import distribute_activation
+from deploykit.graph.rules.expectation import expectation
+from deploykit.graph.rules.filled_border import filled_border
+from deploykit.graph.rules.join_siblings import join_siblings
+from deploykit.graph.rules.layer_norm import layer_norm
 from deploykit.graph.rules.pconv_form import pconv_in_form
 from deploykit.graph.rules.slice_assignment import slice_assignment
 from deploykit.graph.rules.split_convolution import split_convolution
@@ -17,19 +28,38 @@ from deploykit.graph.simplify import simplify
 
 
 def optimise(
-    raw: ir.Model, feeds: Tensors, target: TargetSpec, form: PConvForm = PConvForm.AUTO
+    raw: ir.Model,
+    feeds: Sequence[Tensors],
+    target: TargetSpec,
+    form: PConvForm = PConvForm.AUTO,
+    referee: Referee | None = None,
 ) -> tuple[ir.Model, Rewrites]:
-    """The cheapest equal graph that the rules can find. `raw` is left as it is."""
-    model = simplify(raw, feeds)
+    """The cheapest equal graph that the rules can find. `raw` is left as it is.
+
+    Costs are for the first of `feeds`. A dynamic graph needs a second, of another shape.
+    """
+    model = simplify(raw, feeds[0])
     driver = Driver(model.graph, target.cost)
-    driver.run(slice_assignment)
+    if assignments := find_assignments(model, feeds):
+        driver.run(partial(filled_border, assignments))
+        driver.run(partial(slice_assignment, assignments))
     driver.run(merge)
+
     matches = pconv.recognise(model.graph)
     if form is not PConvForm.AUTO:
         for match in matches:
             driver.take_best(pconv_in_form(match, form, driver))
-    driver.run(collapse, distribute_activation, split_convolution)
-    model = simplify(model, feeds)
+    driver.referee = referee
+    driver.run(dead_channels)
+    # Aligning comes first as well, or `collapse` would take apart each Concat that it could have made cheap.
+    align = partial(align_channels, target.alignment)
+    driver.run(align)
+    driver.run(collapse, distribute_activation, split_convolution, join_siblings, expectation)
+    if "LayerNormalization" not in (target.operators or {"LayerNormalization"}):
+        driver.run(layer_norm)
+    driver.run(align)
+    model = simplify(model, feeds[0])
+    make_explicit(model.graph)
 
     surviving = {value.name for node in model.graph for value in node.outputs}
     marked = pconv.convolutions_by_block(model.graph)

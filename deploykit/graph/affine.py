@@ -28,7 +28,6 @@ class Affine:
     begin: Axes
     end: Axes
     mode: str = "constant"
-    fill: Array | None = None  # What the border holds in each input channel, where that is not zero.
 
     @classmethod
     def of(cls, kernel: Array, groups: int = 1) -> "Affine":
@@ -50,6 +49,11 @@ class Affine:
     @property
     def taps(self) -> Axes:
         return tuple(self.kernel.shape[2:])
+
+    @property
+    def window(self) -> tuple[object, ...]:
+        """All that says where it reads."""
+        return self.taps, self.strides, self.dilations, self.begin, self.end, self.mode
 
     @property
     def is_spatial(self) -> bool:
@@ -106,7 +110,7 @@ class Affine:
         whole, groups = self._whole_groups(wanted, self.outputs)
         width = whole.kernel.shape[1]
         read = range(groups.start * width, groups.stop * width)
-        return whole._cut(whole.kernel[wanted.start : wanted.stop], len(groups), read), read
+        return replace(whole, kernel=whole.kernel[wanted.start : wanted.stop], groups=len(groups)), read
 
     def columns(self, wanted: range) -> tuple["Affine", range]:
         """The part that reads these input channels, and the output channels that it feeds."""
@@ -114,7 +118,7 @@ class Affine:
         height, first = self.outputs // whole.groups, wanted.start % whole.kernel.shape[1]
         fed = range(groups.start * height, groups.stop * height)
         kernel = whole.kernel[fed.start : fed.stop, first : first + len(wanted) // len(groups)]
-        return whole._cut(kernel, len(groups), wanted), fed
+        return replace(whole, kernel=kernel, groups=len(groups)), fed
 
     def _whole_groups(self, channels: range, total: int) -> tuple["Affine", range]:
         """The groups that `channels` fills or lies within. Where it straddles some, one dense group."""
@@ -124,22 +128,18 @@ class Affine:
             (self, groups) if len(groups) == 1 or len(groups) * size == len(channels) else (self.regrouped(1), range(1))
         )
 
-    def _cut(self, kernel: Array, groups: int, read: range) -> "Affine":
-        return replace(self, kernel=kernel, groups=groups, fill=None if self.fill is None else self.fill[read])
-
     def embedded(self, rows: tuple[int, int], columns: tuple[int, int]) -> "Affine":
         """A dense map with so many zero outputs, and unread inputs, before and after."""
         if not any(rows + columns):
             return self
         kernel = np.pad(self.regrouped(1).kernel, [rows, columns, *((0, 0) for _ in self.taps)])
-        return replace(self, kernel=kernel, groups=1, fill=None if self.fill is None else np.pad(self.fill, columns))
+        return replace(self, kernel=kernel, groups=1)
 
     def can_add(self, other: "Affine") -> bool:
         """Whether both sample the same grid for every input size, and see the same border."""
         if (self.strides, self._slack) != (other.strides, other._slack):
             return False
-        same_border = self.mode == other.mode and np.array_equal(self.fill, other.fill)  # type: ignore[arg-type]
-        return same_border or not (self.reads_border and other.reads_border)
+        return self.mode == other.mode or not (self.reads_border and other.reads_border)
 
     def __add__(self, other: "Affine") -> "Affine":
         """Taps are aligned by the position that they read, since an even kernel has no centre."""
@@ -166,17 +166,14 @@ class Affine:
             return tuple(a + stride * b for a, b, stride in zip(inside, outside, inner.strides, strict=True))
 
         strides = tuple(a * b for a, b in zip(self.strides, inner.strides, strict=True))
-        mode, fill = (self.mode, None) if self.reads_border else (inner.mode, inner.fill)
+        mode = self.mode if self.reads_border else inner.mode
         return Affine(
-            kernel, groups, strides, dilations, pads(inner.begin, self.begin), pads(inner.end, self.end), mode, fill
+            kernel, groups, strides, dilations, pads(inner.begin, self.begin), pads(inner.end, self.end), mode
         )
 
     def require_border_of(self, bias: Array) -> None:
         """Padding moves ahead of a layer only if the border holds what that layer makes of zeros."""
-        if not self.reads_border or self.mode != "constant":
-            return
-        fill = np.zeros_like(bias) if self.fill is None else self.fill
-        if np.abs(fill - bias).max() > 1e-6 * np.abs(fill).max():  # A fill was computed in FP32.
+        if self.reads_border and self.mode == "constant" and bias.any():
             raise DeclinedError("it is padded, and the bias of the layer before it would leak into that border")
 
 
@@ -208,5 +205,7 @@ def _product(outer: Affine, matrix: Array, groups: int) -> tuple[Array, int]:
     if left.shape[3] == 1:
         kernel = left * right[:, None, :, 0, :, None]
     else:
-        kernel = np.einsum("gormt,grmi->gorit", left, right, optimize=True)
+        _, outputs, runs, _, taps = left.shape
+        rows = left.transpose(0, 2, 1, 4, 3).reshape(outer.groups, runs, outputs * taps, -1)
+        kernel = (rows @ right).reshape(outer.groups, runs, outputs, taps, -1).transpose(0, 2, 1, 4, 3)
     return kernel.reshape(outer.outputs, -1, *outer.taps), coarsest

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.core.record import Array
-from deploykit.onnxkit.nodes import MEASURED_SHAPE, Activation, new_constant, shape_of
+from deploykit.onnxkit.activations import Activation, mark
+from deploykit.onnxkit.nodes import MEASURED_SHAPE, new_constant, shape_of
 from deploykit.onnxkit.provenance import Origin, origin_of, set_origin
 
 Operand = ir.Value | Array | None
@@ -76,6 +77,7 @@ class Draft:
             copies[node.outputs[0]] = self.add(
                 node.op_type, inputs, shape_of(value), origin_of(node), **node.attributes
             )
+        mark(Activation(tuple(self.nodes[-len(like.nodes) :])))
         return copies[like.output]
 
     def discard(self) -> None:

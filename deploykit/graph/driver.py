@@ -1,18 +1,21 @@
 """Rules offer whole replacements. The driver prices each in place, and commits the best that saves time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from deploykit.core.target import CostModel
+from deploykit.core.target import CostModel, Referee
 from deploykit.graph.affine import DeclinedError
 from deploykit.graph.draft import Draft
+from deploykit.onnxkit.fragments import fragment
 from deploykit.onnxkit.nodes import drop_unused_constants, name_of, operands, shape_of
 from deploykit.onnxkit.provenance import Origin, label, origin_of
 
 _WORTHWHILE = 1e-6  # Microseconds. Anything less is rounding, and taking it could go round in circles.
+_CLOSE_CALL = 0.3  # The share of a cost by which the model may be wrong.
+_MOST_SWEEPS = 32  # A modelled cost only falls. A timed one is noisy, and may not.
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,8 @@ class _Trial:
 class Driver:
     graph: ir.Graph
     cost: CostModel
+    referee: Referee | None = None  # Times the close calls.
+    prices: dict[Hashable, tuple[float, int]] = field(default_factory=dict)  # For rules to keep estimates in.
     applied: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)  # By the name of the tensor that had to stay.
     _serial: Counter[str] = field(default_factory=Counter)
@@ -96,14 +101,17 @@ class Driver:
         self._taken |= {*self.graph.initializers, *map(name_of, self.graph.inputs)}
 
     def run(self, *rules: Rule) -> None:
-        """Sweeps until no rule has anything to add. Each optional commit lowers the total cost, so this ends."""
+        """Sweeps until no rule has anything to add."""
+        self.graph.sort()
         pending = list(self.graph)
-        while pending:
+        for _ in range(_MOST_SWEEPS):
             changed: set[ir.Node] = set()
             for node in pending:
                 for rule in rules:
                     if node.graph is not None:
                         changed.update(self.take_best(rule(node, self)))
+            if not changed:
+                break
             self.graph.sort()
             near = _within_reach(changed)
             pending = [node for node in self.graph if node in near]
@@ -129,10 +137,15 @@ class Driver:
             trial = _Trial(offer)
         except DeclinedError:
             return 0
+        old, new = [*trial.dead, *trial.neighbours], [*trial.draft.nodes, *trial.neighbours]
+        opset = self.graph.opset_imports[""]
         trial.wire()
-        after = self.cost([*trial.draft.nodes, *trial.neighbours])
+        after, rewritten = self.cost(new), fragment(new, opset) if self.referee and trial.dead else None
         trial.undo()
-        return self.cost([*trial.dead, *trial.neighbours]) - after
+        before = self.cost(old)  # Only now, since a node's cost depends on who else reads its inputs.
+        if self.referee is None or rewritten is None or abs(before - after) > _CLOSE_CALL * before:
+            return before - after
+        return self.referee(f"{label(trial.dead[0])}: {offer.what}", fragment(old, opset), rewritten)
 
     def _commit(self, offer: Offer) -> Sequence[ir.Node]:
         trial = _Trial(offer)

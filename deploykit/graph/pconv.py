@@ -10,17 +10,8 @@ from deploykit.core.options import PConvForm
 from deploykit.core.results import Block
 from deploykit.graph.reading import channel_slice, channels_of, read
 from deploykit.graph.region import Term
-from deploykit.onnxkit.nodes import (
-    activation_after,
-    activation_before,
-    attribute,
-    made_by,
-    name_of,
-    operands,
-    shape_of,
-    sole_reader,
-    unused_name,
-)
+from deploykit.onnxkit.activations import activation_after, activation_before
+from deploykit.onnxkit.nodes import attribute, made_by, name_of, operands, shape_of, sole_reader, unused_name
 from deploykit.onnxkit.provenance import Origin, label, origin_of, set_origin
 
 

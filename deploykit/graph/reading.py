@@ -10,8 +10,9 @@ import onnx_ir as ir
 from deploykit.core.record import Array
 from deploykit.graph.affine import Affine
 from deploykit.graph.region import Region, Term, merged
+from deploykit.onnxkit.activations import in_activation
 from deploykit.onnxkit.nodes import attribute, constant, made_by, operands, shape_of, variables
-from deploykit.onnxkit.provenance import origin_of
+from deploykit.onnxkit.provenance import PCONVS_KEY, origin_of
 
 ROUTING = frozenset({"Concat", "Gather", "Resize", "Slice", "Split"})
 FROZEN = "deploykit.frozen"  # Set on a node whose form the user chose.
@@ -21,14 +22,15 @@ _REGION = "deploykit.region"
 def read(value: ir.Value) -> Region | None:
     """What `value` equals, or None if the node that makes it is not affine in channels-first FP32 tensors."""
     node = value.producer()
-    if node is None or node.domain or node.op_type not in _READERS or node.meta.get(FROZEN):
+    if node is None or node.domain or node.op_type not in _READERS or node.meta.get(FROZEN) or in_activation(node):
         return None
-    inputs, region = value.meta.get(_REGION, (None, None))
-    if inputs != node.inputs:  # A rewrite next door changes a node's inputs, and nothing else about it.
+    state = (node.inputs, node.metadata_props.get(PCONVS_KEY))  # Nothing else about a node ever changes.
+    read_in, region = value.meta.get(_REGION, (None, None))
+    if read_in != state:
         rank, sources = len(shape_of(value)), variables(node)
         fits = rank >= 2 and all(each.dtype == ir.DataType.FLOAT and len(shape_of(each)) == rank for each in sources)
         region = _READERS[node.op_type](node, value) if fits and sources and all(shape_of(value)) else None
-        value.meta[_REGION] = node.inputs, region
+        value.meta[_REGION] = state, region
     return region  # type: ignore[no-any-return]
 
 
@@ -202,12 +204,9 @@ def _pad(node: ir.Node, value: ir.Value) -> Region | None:
     mode = attribute(node, "mode", "constant")
     if any(begin[:2] + end[:2]) or (mode != "constant" and pads.min() < 0):
         return None
-    border = np.full(shape_of(value)[1], float(fill.item())) if fill is not None and fill.any() else None
-    if border is not None and not np.isfinite(border).all():
+    if fill is not None and fill.any():
         return None
-    return _whole(
-        node, operands(node)[0], replace(_identity(value), begin=begin[2:], end=end[2:], mode=mode, fill=border)
-    )
+    return _whole(node, operands(node)[0], replace(_identity(value), begin=begin[2:], end=end[2:], mode=mode))
 
 
 def _resize(node: ir.Node, value: ir.Value) -> Region | None:

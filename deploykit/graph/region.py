@@ -1,7 +1,8 @@
 """A tensor as a sum of convolutions of other tensors. Between two non-linearities, every tensor is one."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from deploykit.core.record import Array
 from deploykit.graph.affine import Affine, DeclinedError
+from deploykit.onnxkit.nodes import shape_of
 from deploykit.onnxkit.provenance import Origin
 
 
@@ -39,10 +41,7 @@ class Term:
         return replace(self, read=read, write=write, affine=self.affine.embedded(rows, columns))
 
     def can_add(self, other: "Term") -> bool:
-        same_ranges = (self.read, self.write) == (other.read, other.write)
-        unfilled = self.affine.fill is None and other.affine.fill is None
-        same_input = self.source is other.source and self.resize is other.resize
-        return same_input and (same_ranges or unfilled) and self.affine.can_add(other.affine)
+        return self.source is other.source and self.resize is other.resize and self.affine.can_add(other.affine)
 
     def __add__(self, other: "Term") -> "Term":
         read, write = hull(self.read, other.read), hull(self.write, other.write)
@@ -67,6 +66,19 @@ class Region:
     @property
     def sources(self) -> list[ir.Value]:
         return list(dict.fromkeys(term.source for term in self.terms))
+
+    @cached_property
+    def outline(self) -> Hashable:
+        """All that its cost depends on, and none of its numbers."""
+        sources = self.sources
+        return tuple(
+            (
+                (sources.index(term.source), shape_of(term.source), term.read, term.write, term.resize is None),
+                (term.affine.groups, term.affine.window, term.affine.is_diagonal and (term.affine.kernel == 1).all()),
+                self.bias[term.write.start : term.write.stop].any(),
+            )
+            for term in self.terms
+        )
 
     def select(self, channels: range) -> "Region":
         if len(channels) == len(self.bias):
@@ -95,6 +107,9 @@ class Region:
             term.affine.require_border_of(read.bias)
             bias[term.write.start : term.write.stop] += term.affine.response_to(read.bias)
             terms += [_compose(term, before) for before in read.terms]
+        # A border's fill is its layer's bias worked out in FP32, so the two cancel only to that precision.
+        if np.abs(bias).max() < 2e-6 * np.abs(self.bias).max():
+            bias[:] = 0
         return Region(merged(terms), bias)
 
 

@@ -6,6 +6,7 @@ from onnx_ir.passes import common
 
 from deploykit.core.record import Tensors
 from deploykit.onnxkit import files, provenance
+from deploykit.onnxkit.activations import mark_activations
 from deploykit.onnxkit.session import annotate_shapes
 
 # Merging layers is left to our own rules, which work in float64 and keep track of names and origins.
@@ -17,6 +18,7 @@ _SKIPPED = [
     "fuse_consecutive_slices",
     "fuse_mul_into_conv",
     "fuse_pad_into_conv",
+    "fuse_preceding_mul_into_conv",
     "fuse_qkv",
 ]
 
@@ -30,4 +32,5 @@ def simplify(model: ir.Model, feeds: Tensors) -> ir.Model:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(simplified)
     provenance.restore(simplified.graph, model.graph)
     annotate_shapes(simplified, feeds)
+    mark_activations(simplified.graph)
     return simplified

@@ -109,20 +109,8 @@ def _plain(*terms: Term) -> Origin:
 
 
 def _can_join(a: Term, b: Term) -> bool:
-    def geometry(term: Term) -> tuple[object, ...]:
-        affine = term.affine
-        return (
-            shape_of(term.source)[2:],
-            affine.taps,
-            affine.strides,
-            affine.dilations,
-            affine.begin,
-            affine.end,
-            affine.mode,
-        )
-
-    dense = all(term.affine.groups == 1 and term.affine.fill is None for term in (a, b))
-    return dense and a.resize is b.resize and geometry(a) == geometry(b)
+    same_grid = shape_of(a.source)[2:] == shape_of(b.source)[2:] and a.affine.window == b.affine.window
+    return same_grid and a.affine.groups == b.affine.groups == 1 and a.resize is b.resize
 
 
 def write_affine(
@@ -134,23 +122,18 @@ def write_affine(
     if not affine.taps:
         return draft.add("Gemm", [source, affine.regrouped(1).kernel, *biases], shape, origin, transB=1)
     pads = affine.begin + affine.end
-    if min(pads) < 0 or (affine.reads_border and (affine.mode != "constant" or affine.fill is not None)):
-        source, pads = _write_padding(draft, source, affine, Origin(origin.modules)), (0,) * len(pads)
+    if min(pads) < 0 or (affine.reads_border and affine.mode != "constant"):
+        source, pads = _write_padding(draft, source, affine, origin.plain), (0,) * len(pads)
     window = {"kernel_shape": affine.taps, "strides": affine.strides, "dilations": affine.dilations, "pads": pads}
     attributes = {name: list(map(int, numbers)) for name, numbers in window.items()}
     return draft.add("Conv", [source, affine.kernel, *biases], shape, origin, group=int(affine.groups), **attributes)
 
 
 def _write_padding(draft: Draft, source: ir.Value, affine: Affine, origin: Origin) -> ir.Value:
-    if affine.fill is not None and np.ptp(affine.fill):
-        raise DeclinedError("no operator fills each channel's border with a value of its own")
     if min(affine.begin + affine.end) < 0:
         raise DeclinedError("it would be left reading a crop of its input")
     shape, pads = shape_of(source), np.array([0, 0, *affine.begin, 0, 0, *affine.end])
-    fill = [] if affine.fill is None else [np.array(affine.fill[0])]
-    return draft.add(
-        "Pad", [source, pads, *fill], (shape + pads.reshape(2, -1).sum(0)).tolist(), origin, mode=affine.mode
-    )
+    return draft.add("Pad", [source, pads], (shape + pads.reshape(2, -1).sum(0)).tolist(), origin, mode=affine.mode)
 
 
 def _write_diagonal(draft: Draft, source: ir.Value, scale: Array, bias: Array, origin: Origin) -> ir.Value:

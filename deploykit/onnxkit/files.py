@@ -1,14 +1,12 @@
-"""Reading ONNX files, and changing their opset."""
+"""Reading and writing ONNX."""
 
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import version_converter
 
 from deploykit.core.errors import DeploykitError
-from deploykit.onnxkit import provenance
 
 IR_VERSION = 10  # The first with metadata on nodes, and the last that JetPack 6's ONNX Runtime opens.
 
@@ -47,22 +45,3 @@ def for_old_readers(model: ir.Model) -> ir.Model:
     for node in proto.graph.node:
         del node.metadata_props[:]
     return from_proto(proto)
-
-
-def opset_of(model: ir.Model) -> int:
-    return model.opset_imports[""]
-
-
-def with_opset(model: ir.Model, opset: int) -> ir.Model:
-    if opset_of(model) == opset:
-        return model
-    try:
-        converted = from_proto(version_converter.convert_version(to_proto(model), opset))
-    except (RuntimeError, version_converter.ConvertError) as error:
-        raise DeploykitError(
-            f"The graph is opset {opset_of(model)}, and cannot be converted to the target's opset {opset}: {error}",
-            f"Give deploykit the checkpoint, or an ONNX file exported with opset {opset} or lower.",
-        ) from error
-    converted.ir_version = IR_VERSION
-    provenance.restore(converted.graph, model.graph)
-    return converted

@@ -1,7 +1,7 @@
 """Small questions about nodes and tensors, and small edits."""
 
 from collections.abc import Container, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,6 @@ from deploykit.core.record import Array
 MOVES_DATA = frozenset(
     {"Concat", "Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 )
-ACTIVATIONS = frozenset({"Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 MEASURED_SHAPE = "deploykit.shape"
 
 
@@ -66,40 +65,6 @@ def is_nearest(node: ir.Node) -> bool:
     return node.op_type == "Resize" and attribute(node, "mode", "nearest") == "nearest"
 
 
-class Activation(NamedTuple):
-    """One elementwise non-linearity: a single node, or a gate and a Mul, as SiLU is."""
-
-    nodes: tuple[ir.Node, ...]
-
-    @property
-    def output(self) -> ir.Value:
-        return self.nodes[-1].outputs[0]
-
-    @property
-    def input(self) -> ir.Value:
-        return operands(self.nodes[0])[0]
-
-
-def activation_after(value: ir.Value) -> Activation | None:
-    """The activation that is all that reads `value`."""
-    readers = value.consumers()
-    gate = next((node for node in readers if node.op_type in ACTIVATIONS and variables(node) == [value]), None)
-    if gate is None or value.is_graph_output():
-        return None
-    if len(readers) == 1:
-        return Activation((gate,))
-    product = sole_reader(gate.outputs[0])
-    if product is not None and product.op_type == "Mul" and set(readers) == {gate, product}:
-        return Activation((gate, product))
-    return None
-
-
-def activation_before(value: ir.Value) -> Activation | None:
-    producer = value.producer()
-    candidates = (activation_after(source) for source in (variables(producer) if producer else ()))
-    return next((found for found in candidates if found and found.output is value), None)
-
-
 def new_constant(array: Array, name: str | None = None) -> ir.Value:
     tensor = ir.Tensor(np.require(array, requirements="C"), name=name)
     return ir.Value(name=name, shape=ir.Shape(tensor.shape), type=ir.TensorType(tensor.dtype), const_value=tensor)
@@ -135,3 +100,14 @@ def drop_unused_constants(graph: ir.Graph) -> None:
     for name, value in list(graph.initializers.items()):
         if not value.uses() and not value.is_graph_output():
             del graph.initializers[name]
+
+
+def even_split(split: ir.Node) -> None:
+    """Gives a Split with no sizes the ones that it implies, if the axis has a fixed length."""
+    shape = operands(split)[0].shape
+    length = shape[attribute(split, "axis", 0)] if shape is not None else None
+    if isinstance(length, int) and isinstance(split.graph, ir.Graph):
+        step = -(-length // len(split.outputs))
+        sizes = np.diff(np.minimum(np.arange(len(split.outputs) + 1, dtype=np.int64) * step, length))
+        split.resize_inputs(2)
+        split.replace_input_with(1, add_constant(split.graph, sizes, f"{split.name}/sizes"))

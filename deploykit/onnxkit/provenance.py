@@ -20,6 +20,11 @@ class Origin:
         return Origin(self.modules | other.modules, self.pconvs | other.pconvs)
 
     @property
+    def plain(self) -> "Origin":
+        """For a node that helps a PConv's convolution, and is not that convolution."""
+        return Origin(self.modules)
+
+    @property
     def module(self) -> str:
         """The innermost module that holds them all."""
         return ".".join(os.path.commonprefix([path.split(".") for path in self.modules]))

@@ -21,7 +21,9 @@ class Session:
     A `pooled` session takes one worker's share of the cores, for use under `ordered_map`.
     """
 
-    def __init__(self, model: ir.Model, taps: Iterable[str] = (), *, optimise: bool = True, pooled: bool = False) -> None:
+    def __init__(
+        self, model: ir.Model, taps: Iterable[str] = (), *, optimise: bool = True, pooled: bool = False
+    ) -> None:
         proto = to_proto(model)
         outputs = {output.name for output in proto.graph.output}
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(taps) if name not in outputs)

@@ -90,4 +90,7 @@ class Comparison:
         if accuracy := self.accuracy:
             name = f"points of {accuracy.metric} lost, at the least (95%)"
             measures.append(Measure(name, accuracy.drop_interval[0], accuracy.max_drop))
-        return [Check(subject=self.subject, name=each.name, value=each.value, limit=each.limit, remedy=self.remedy) for each in measures]
+        return [
+            Check(subject=self.subject, name=each.name, value=each.value, limit=each.limit, remedy=self.remedy)
+            for each in measures
+        ]

@@ -31,6 +31,7 @@ from deploykit.precision.planning import RANGE_IMAGES, Int8Planner, plan_fp16
 from deploykit.report.page import render_page
 from deploykit.sources import open_source
 from deploykit.targets import target_named
+from deploykit.targets.support import require_support
 from deploykit.tasks import task_for
 from deploykit.tasks.base import Task
 
@@ -77,10 +78,12 @@ class _Export:
 
     def run(self) -> ExportResult:
         signature, raw = self.subject.signature, self.subject.source.raw
-        feeds = gate.probes(signature)[0].feeds
+        every_shape = gate.one_of_each_shape(signature)
+        feeds = every_shape[0]
         with self.progress.stage("Rewriting the graph"):
             annotate_shapes(raw, feeds)
-            float_model, rewrites = optimise(raw, feeds, self.target, self.options.pconv)
+            float_model, rewrites = optimise(raw, every_shape, self.target, self.options.pconv)
+        require_support(float_model.graph, self.target)
         plan, within_budget = self._plan(float_model, rewrites)
         deployed = lower(float_model, plan, self.target)
         metadata.describe(deployed, signature)

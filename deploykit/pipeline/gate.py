@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import Precision, TaskName
+from deploykit.core.record import Tensors
 from deploykit.core.results import Check, Parity
 from deploykit.core.signature import Signature
 from deploykit.core.target import Runner
@@ -32,6 +33,11 @@ def probes(signature: Signature) -> list[Batch]:
     return [probe(ports, signature.preprocessing, seed) for seed, ports in enumerate(shapes)]
 
 
+def one_of_each_shape(signature: Signature) -> list[Tensors]:
+    dynamic = any(port.dynamic_axes for port in signature.inputs)
+    return [batch.feeds for batch in probes(signature)[: 1 + dynamic]]
+
+
 def expected(reference: Runner, batches: Iterable[Batch]) -> Iterator[Expected]:
     return (Expected(batch, reference(batch.feeds)) for batch in batches)
 
@@ -42,7 +48,9 @@ def exact(subject: str, model: ir.Model, task: Task, remedy: str) -> Comparison:
 
 def delivered(subject: str, model: ir.Model, task: Task, max_drop: float | None) -> Comparison:
     precision = precision_of(model)
-    return Comparison(subject, Session(simulate(model), pooled=True), precision, task, _REMEDIES[precision], max_drop=max_drop)
+    return Comparison(
+        subject, Session(simulate(model), pooled=True), precision, task, _REMEDIES[precision], max_drop=max_drop
+    )
 
 
 @dataclass

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from deploykit.core.options import Precision
 from deploykit.core.target import TargetSpec
-from deploykit.onnxkit.nodes import ACTIVATIONS, constant, is_depthwise, made_by, operands, variables
+from deploykit.onnxkit.activations import NON_LINEAR
+from deploykit.onnxkit.nodes import constant, is_depthwise, made_by, operands, variables
 from deploykit.onnxkit.provenance import label
 from deploykit.onnxkit.work import multiply_adds
 from deploykit.precision.lowering import PRECISION_KEY
@@ -69,7 +70,7 @@ def _broken_rules(node: ir.Node, target: TargetSpec) -> Iterator[str]:
             yield "only one of the input and the weights is INT8"
         if is_int8(node) and is_depthwise(node) and not target.int8_depthwise:
             yield f"{target.name} fails to build INT8 depthwise convolutions"
-    elif node.op_type in ACTIVATIONS | {"Mul"}:
+    elif node.op_type in NON_LINEAR | {"Mul"}:
         if any(made_by(value, _DQ) for value in operands(node)):
             yield "Q/DQ lies between a layer and its activation"
     elif moves_int8(node):

@@ -1,5 +1,6 @@
 """Measures a graph once, and then writes the plan for any choice of INT8 convolutions."""
 
+import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,8 +20,6 @@ from deploykit.precision.layers import weights_of
 from deploykit.precision.lowering import apply
 from deploykit.precision.rounding import LEVELS, representable, round_weights
 from deploykit.precision.statistics import Histogram, Moments, watch
-
-import os
 
 _CLIPPING_WEIGHT = float(
     os.environ.get("CW", 4)

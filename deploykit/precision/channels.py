@@ -49,7 +49,7 @@ def number_channels(graph: ir.Graph) -> dict[ir.Value, Array]:
 
 def _links(node: ir.Node, output: ir.Value) -> Iterator[Link]:
     if region := read(output):
-        separate = all(t.affine.groups == len(t.read) == len(t.write) and t.affine.fill is None for t in region.terms)
+        separate = all(t.affine.groups == len(t.read) == len(t.write) for t in region.terms)
         if separate and not region.bias.any():
             yield from ((term.source, term.read, term.write) for term in region.terms)
     elif (

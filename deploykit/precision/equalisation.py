@@ -1,5 +1,6 @@
 """Brings the channels that share one INT8 scale to a like range, with factors folded into the weights around them."""
 
+import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -11,8 +12,6 @@ from deploykit.core.record import Array, Tensors
 from deploykit.onnxkit.nodes import attribute, is_depthwise, name_of, operands
 from deploykit.precision.channels import FIXED, number_channels
 from deploykit.precision.layers import has_weights, weights_of
-
-import os
 
 # How much of the gap in range is closed. What the activations gain, a dense kernel's rows lose in evenness.
 _STRENGTH, _DEPTHWISE_STRENGTH = float(os.environ.get("A", 0.75)), float(os.environ.get("AD", 0.9))

@@ -11,6 +11,7 @@ from deploykit.core.record import Array
 from deploykit.core.target import Dialect, TargetSpec
 from deploykit.onnxkit import files, half
 from deploykit.onnxkit.nodes import add_constant, drop_unused_constants, name_of, new_node, operands
+from deploykit.onnxkit.opsets import with_opset
 
 PRECISION_KEY, PINS_KEY = "deploykit.precision", "deploykit.pins"  # A weakly typed graph cannot say these in its types.
 _WIDTHS = {Precision.FP32: 4, Precision.FP16: 2, Precision.INT8: 1}
@@ -61,7 +62,7 @@ def _quantise(graph: ir.Graph, value: ir.Value, steps: Array, reader: ir.Node) -
 
 
 def lower(model: ir.Model, plan: Plan, target: TargetSpec) -> ir.Model:
-    lowered = files.with_opset(apply(model, plan), target.opset)
+    lowered = with_opset(apply(model, plan), target.opset)
     lowered.metadata_props[PRECISION_KEY] = plan.precision.value
     if target.dialect is Dialect.WEAK:
         computes_floats = {node.name for node in lowered.graph if node.outputs[0].dtype == half.FLOAT}

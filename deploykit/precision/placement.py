@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
-from deploykit.onnxkit.nodes import activation_before, is_nearest, made_by, operands, sole_reader, variables
+from deploykit.onnxkit.activations import activation_before
+from deploykit.onnxkit.nodes import is_nearest, made_by, operands, sole_reader, variables
 from deploykit.precision.layers import has_weights, reads_border
 from deploykit.precision.partition import Partition
 

@@ -1,5 +1,6 @@
 """Chooses the convolutions to leave in FP16: those that cause the most output error for the time that INT8 saves."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +19,6 @@ from deploykit.precision import placement
 from deploykit.precision.calibration import Calibration
 from deploykit.precision.lowering import apply
 from deploykit.tasks.base import Task
-
-import os
 
 _WORK_BUDGET = float(
     os.environ.get("WB", 6e11)

@@ -10,6 +10,7 @@ from deploykit.core.options import SourceOptions
 from deploykit.core.signature import Port
 from deploykit.onnxkit import files, provenance
 from deploykit.onnxkit.nodes import name_of
+from deploykit.onnxkit.opsets import with_opset
 from deploykit.onnxkit.session import Session
 from deploykit.sources.source import OPSET, Hints, Source, as_names, as_size, as_task
 
@@ -35,7 +36,7 @@ def load_onnx(path: Path, options: SourceOptions) -> Source:
             value.shape = value.shape and ir.Shape([None] * value.shape.rank())
     provenance.stamp(graph)
     model.ir_version = files.IR_VERSION
-    raw = files.with_opset(files.from_proto(files.to_proto(model)), max(OPSET, files.opset_of(model)))
+    raw = with_opset(files.from_proto(files.to_proto(model)), OPSET)
     return Source(raw, reference, inputs, hints, traced=False)
 
 

@@ -17,6 +17,8 @@ from deploykit.core.options import SourceOptions
 from deploykit.core.record import Tensors
 from deploykit.core.signature import Port
 from deploykit.onnxkit import files, provenance
+from deploykit.onnxkit.opsets import with_opset
+from deploykit.sources.respelling import Respelling
 from deploykit.sources.source import DYNAMIC_AXES, OPSET, Hints, Source
 
 _YOLO_SIZE = (640, 640)
@@ -114,7 +116,7 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
     }
     buffer = io.BytesIO()
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        with warnings.catch_warnings(), torch.no_grad(), Respelling(fixed_size=len(port.dynamic_axes) < 2):
             warnings.simplefilter(
                 "ignore"
             )  # The tracer warns of what it may get wrong; the gate finds out what it did.
@@ -134,9 +136,8 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
             f"PyTorch cannot export the model to ONNX: {str(error).splitlines()[0]}",
             "Replace that operation in the model's code with one that ONNX has.",
         ) from error
-    raw = files.from_proto(onnx.load_from_string(buffer.getvalue()))
-    if files.opset_of(raw) != OPSET:  # The exporter can keep another opset without saying so.
-        raw = files.with_opset(raw, OPSET)
+    # The opset is read back, since the exporter can keep another without saying so.
+    raw = with_opset(files.from_proto(onnx.load_from_string(buffer.getvalue())), OPSET)
     provenance.stamp(raw.graph)
     raw.ir_version = files.IR_VERSION
     return Source(raw, TorchRunner(model, output_names), (port,), hints, traced=True)

@@ -7,17 +7,20 @@ from deploykit.core.options import Precision
 from deploykit.core.target import Dialect, TargetSpec
 from deploykit.targets.costs import Roofline
 from deploykit.targets.jetson import board_target
+from deploykit.targets.tensorrt import operators
 
 # An Orin Nano in FP16, derated from its data sheet. No board has been timed against these constants.
 _ORIN = Roofline(
-    launch=6,
+    launch=4.5,
     dense_rate=2e6,
     grouped_rate=5e5,
     depthwise_rate=1.5e5,
     bandwidth=2.5e4,
+    busy_outputs=8192,
+    softmax_row=0.002,
     alignment=8,
     slice_passes=1,
-    writes_into_concat=True,
+    fuses_concat=True,
 )
 # One x86 core with ONNX Runtime's blocked layout, which a Slice has to leave and enter again.
 _CPU = Roofline(
@@ -26,9 +29,11 @@ _CPU = Roofline(
     grouped_rate=5e4,
     depthwise_rate=1.5e4,
     bandwidth=1e4,
+    busy_outputs=1,
+    softmax_row=0.15,
     alignment=16,
     slice_passes=3,
-    writes_into_concat=False,
+    fuses_concat=False,
 )
 
 _JETPACK6 = TargetSpec(
@@ -37,16 +42,27 @@ _JETPACK6 = TargetSpec(
     opset=17,
     precisions=(Precision.FP16, Precision.INT8, Precision.FP32),
     cost=_ORIN,
+    alignment=_ORIN.alignment,
+    operators=operators.SINCE_8_6,
     builds_engine=True,
 )
 TARGETS = {
     target.name: target
     for target in (
-        replace(_JETPACK6, name="jetpack5", int8_depthwise=False),  # TensorRT 8.5 fails on it: NVIDIA/TensorRT#3385.
+        # TensorRT 8.5 fails on an INT8 depthwise convolution: NVIDIA/TensorRT#3385.
+        replace(_JETPACK6, name="jetpack5", operators=operators.SINCE_8_5, int8_depthwise=False),
         _JETPACK6,
-        replace(_JETPACK6, name="jetpack7"),
-        replace(_JETPACK6, name="tensorrt", dialect=Dialect.STRONG, opset=19),
-        replace(_JETPACK6, name="onnxruntime", precisions=(Precision.FP32,), cost=_CPU, builds_engine=False),
+        replace(_JETPACK6, name="jetpack7", operators=operators.SINCE_10),
+        replace(_JETPACK6, name="tensorrt", operators=operators.SINCE_10, dialect=Dialect.STRONG, opset=19),
+        replace(
+            _JETPACK6,
+            name="onnxruntime",
+            precisions=(Precision.FP32,),
+            cost=_CPU,
+            alignment=_CPU.alignment,
+            operators=None,
+            builds_engine=False,
+        ),
     )
 }
 

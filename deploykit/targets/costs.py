@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from deploykit.onnxkit.nodes import ACTIVATIONS, attribute, is_depthwise, made_by, operands, shape_of, variables
+from deploykit.onnxkit.activations import activation_before, in_activation, opens_activation
+from deploykit.onnxkit.nodes import attribute, is_depthwise, made_by, operands, shape_of, variables
 from deploykit.onnxkit.work import multiply_adds
 
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
@@ -21,9 +22,11 @@ class Roofline:
     grouped_rate: float
     depthwise_rate: float
     bandwidth: float  # Tensor elements read or written a microsecond.
+    busy_outputs: int  # A convolution with fewer outputs than this leaves part of the device idle.
+    softmax_row: float  # Microseconds for each row, however short.
     alignment: int  # Channels are padded to a multiple of this.
     slice_passes: float  # Times that a Slice moves its data, changes of layout included.
-    writes_into_concat: bool  # Whether a layer can write straight into its part of a Concat.
+    fuses_concat: bool  # Whether a layer or a Slice can write straight into its part of a Concat.
 
     def __call__(self, nodes: Collection[ir.Node], /) -> float:
         return sum(self._time(node) + _TIE_BREAK for node in nodes)
@@ -40,15 +43,27 @@ class Roofline:
         written = sum(map(_elements, node.outputs))
         if node.op_type == "Add" and len(variables(node)) == 2 and any(map(_is_only_read_here, variables(node))):
             return written / self.bandwidth  # The layer before it adds the other operand as it writes.
-        if node.op_type == "Concat" and self.writes_into_concat:
-            copied = [value for value in operands(node) if not _can_be_written_in_place(value)]
-            return sum(self.launch + 2 * _elements(value) / self.bandwidth for value in copied)
+        if node.op_type == "Concat" and self.fuses_concat:
+            copied = [value for value in operands(node) if not (_can_be_written_in_place(value) and self._is_aligned(value))]
+            return self.launch * bool(copied) + 2 * sum(map(_elements, copied)) / self.bandwidth
+        if node.op_type in ("Slice", "Split") and self.fuses_concat:
+            copied = [value for value in node.outputs if {each.op_type for each in value.consumers()} != {"Concat"}]
+            return self.launch * len(copied) + 2 * sum(map(_elements, copied)) / self.bandwidth
+        if node.op_type == "Concat" and not all(map(self._is_aligned, operands(node))):
+            return self.launch + 2 * self.slice_passes * written / self.bandwidth
         if node.op_type in ("Slice", "Split", "Gather"):
             read = sum(map(_elements, variables(node)))
             return self.launch * len(node.outputs) + (2 * written + (self.slice_passes - 1) * read) / self.bandwidth
         return self.launch + self._arithmetic(node) + (written + sum(map(_elements, operands(node)))) / self.bandwidth
 
+    def _is_aligned(self, value: ir.Value) -> bool:
+        return len(shape_of(value)) != 4 or shape_of(value)[1] % self.alignment == 0
+
     def _arithmetic(self, node: ir.Node) -> float:
+        if node.op_type == "Softmax":
+            return (
+                self.softmax_row * _elements(node.outputs[0]) / shape_of(node.outputs[0])[attribute(node, "axis", -1)]
+            )
         if node.op_type == "AveragePool":
             return _elements(node.outputs[0]) * math.prod(attribute(node, "kernel_shape")) / self.depthwise_rate
         work = multiply_adds(node)
@@ -59,6 +74,7 @@ class Roofline:
         groups = attribute(node, "group", 1)
         outputs, inputs = shape_of(operands(node)[1])[:2]
         padding = math.prod(-(-n // self.alignment) * self.alignment / n for n in (outputs // groups, inputs))
+        padding *= max(self.busy_outputs / _elements(node.outputs[0]), 1)
         return float(work * padding / (self.grouped_rate if groups > 1 else self.dense_rate))
 
 
@@ -67,12 +83,10 @@ def _elements(value: ir.Value) -> int:
 
 
 def _is_fused_activation(node: ir.Node) -> bool:
-    if node.op_type in ACTIVATIONS:
-        return made_by(operands(node)[0], *_LAYERS, "Add") is not None
-    if node.op_type == "Mul":  # SiLU and its kin: a tensor times its own gate, which has paid for both.
-        gates = (made_by(value, "Sigmoid", "HardSigmoid") for value in operands(node))
-        return any(gate is not None and gate.inputs[0] in node.inputs for gate in gates)
-    return False
+    """An activation is one kernel at the most, which its first node pays for."""
+    return in_activation(node) and (
+        not opens_activation(node) or made_by(variables(node)[0], *_LAYERS, "Add") is not None
+    )
 
 
 def _is_only_read_here(value: ir.Value) -> bool:
@@ -81,4 +95,8 @@ def _is_only_read_here(value: ir.Value) -> bool:
 
 def _can_be_written_in_place(value: ir.Value) -> bool:
     concats = sum(reader.op_type == "Concat" for reader, _ in value.uses())
-    return concats == 1 and value.producer() is not None and not made_by(value, "Concat", "Slice", "Split")
+    if concats != 1 or value.producer() is None or made_by(value, "Concat", "Slice", "Split"):
+        return False
+    # TensorRT-RTX gives GELU a kernel of its own there, where it fuses the shorter activations.
+    activation = activation_before(value) if made_by(value, "Mul") else None
+    return activation is None or len(activation.nodes) <= 2

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
 import onnx_ir as ir
 
@@ -18,7 +19,7 @@ from deploykit.graph.driver import Driver, Offer
 from deploykit.graph.reading import ROUTING, read
 from deploykit.graph.region import Region
 from deploykit.graph.writing import Spelling, Writer, spellings
-from deploykit.onnxkit.nodes import sole_reader
+from deploykit.onnxkit.nodes import shape_of, sole_reader
 
 _PATIENCE = 4  # Steps without a new best before the search gives up.
 _MOST_STEPS = 16
@@ -43,7 +44,6 @@ class Cut:
 class Search:
     driver: Driver
     opaque: frozenset[str] = frozenset()  # Operators to treat as non-linear.
-    _priced: dict[Region, tuple[float, Spelling]] = field(default_factory=dict)
     _substituted: dict[tuple[Region, Region], Region] = field(default_factory=dict)
 
     def region_of(self, value: ir.Value) -> Region | None:
@@ -76,11 +76,16 @@ class Search:
                 kept[output] = self._substituted[region, inner]
         return Cut(kept, (*cut.removed, value))
 
-    def cheapest(self, value: ir.Value, region: Region) -> tuple[float, Spelling]:
-        if region not in self._priced:
-            priced = ((self._price(value, spelling), spelling) for spelling in spellings(region))
-            self._priced[region] = min(priced, key=lambda pair: pair[0])
-        return self._priced[region]
+    def cheapest(self, value: ir.Value, region: Region) -> tuple[float, int]:
+        """The price and the number of the best spelling. Networks repeat themselves, so most have been priced before."""
+        prices, outline = self.driver.prices, (shape_of(value), region.outline)
+        if outline not in prices:
+            prices[outline] = min((self._price(value, each), number) for number, each in enumerate(spellings(region)))
+        return prices[outline]
+
+    def _spelled(self, value: ir.Value, region: Region) -> Spelling:
+        options = list(islice(spellings(region), self.cheapest(value, region)[1] + 1))
+        return options[-1]
 
     def _price(self, value: ir.Value, spelling: Spelling) -> float:
         draft = Draft()
@@ -110,7 +115,7 @@ class Search:
         return [cut for _, cut in sorted(path, key=lambda pair: -pair[0])]
 
     def build(self, cut: Cut, draft: Draft) -> dict[ir.Value, ir.Value]:
-        return Writer(draft, {value: self.cheapest(value, region)[1] for value, region in cut.kept.items()}).write_all()
+        return Writer(draft, {value: self._spelled(value, region) for value, region in cut.kept.items()}).write_all()
 
     def offers(self, node: ir.Node) -> Iterator[Offer]:
         if (region := self.region_of(node.outputs[0])) is not None:

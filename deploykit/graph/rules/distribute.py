@@ -7,7 +7,8 @@ import onnx_ir as ir
 from deploykit.graph.draft import Draft
 from deploykit.graph.driver import Driver, Offer
 from deploykit.graph.reading import read
-from deploykit.onnxkit.nodes import activation_after, operands
+from deploykit.onnxkit.activations import activation_after
+from deploykit.onnxkit.nodes import operands
 from deploykit.onnxkit.provenance import origin_of
 
 

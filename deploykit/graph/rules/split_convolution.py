@@ -8,7 +8,7 @@ from deploykit.graph.draft import Draft
 from deploykit.graph.driver import Driver, Offer
 from deploykit.graph.reading import channel_slice, read
 from deploykit.graph.writing import Spelling, Writer
-from deploykit.onnxkit.nodes import activation_after
+from deploykit.onnxkit.activations import activation_after
 
 
 def split_convolution(node: ir.Node, driver: Driver) -> Iterator[Offer]:

@@ -1,0 +1,60 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from typer.testing import CliRunner
+
+from deploykit.cli import app
+
+ROOT = Path(__file__).resolve().parent.parent
+ASSETS = Path(os.environ.get("DEPLOYKIT_ASSETS", ROOT.parent / "shared")).resolve()
+DEMO, DEMO_DATA = ROOT / "examples" / "best.pt", ROOT / "calibration" / "demo"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Bundles go to the current folder, and PyTorch draws its weights from a global generator."""
+    import torch
+
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def assets():
+    if not (ASSETS / "models").is_dir():
+        pytest.skip(f"no shared models in {ASSETS}; set DEPLOYKIT_ASSETS")
+    return ASSETS
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="session")
+def demo_export(tmp_path_factory):
+    """The README's command, run once: its outcome and its bundle, which no test may change."""
+    folder = tmp_path_factory.mktemp("demo") / "best_deploy"
+    return run("export", DEMO, "--fp16-pconv", "-o", folder), folder
+
+
+@pytest.fixture
+def bundle(demo_export):
+    return Path(shutil.copytree(demo_export[1], "best_deploy"))
+
+
+@pytest.fixture(scope="session")
+def few_images(tmp_path_factory):
+    """A quarter of the demo's dataset, for tests of anything but accuracy."""
+    root = tmp_path_factory.mktemp("data") / "few"
+    shutil.copytree(DEMO_DATA, root, ignore=lambda _, names: [n for n in names if n[:3].isdigit() and int(n[:3]) >= 32])
+    return root

@@ -1,0 +1,58 @@
+"""Small steps that many tests take."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from deploykit.core.options import PConvForm, SourceOptions
+from deploykit.data.batches import probe
+from deploykit.graph import optimise
+from deploykit.onnxkit.session import Session
+from deploykit.sources.source import Hints
+from deploykit.sources.tracing import trace
+from deploykit.targets import TARGETS
+
+
+def randomised(model):
+    """A fresh BatchNorm is nearly the identity, and would hide a wrong fold."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            nn.init.uniform_(module.weight, 0.5, 1.5)
+            nn.init.normal_(module.bias, std=0.5)
+            module.running_mean.normal_(std=0.5)
+            module.running_var.uniform_(0.3, 2)
+    return model.eval()
+
+
+def traced(model, channels=16, size=(15, 21), **options):
+    stem = nn.Conv2d(3, channels, 1)  # A source takes images; the ReLU keeps this layer out of what follows.
+    return trace(nn.Sequential(stem, nn.LeakyReLU(0.3), model), Hints(), SourceOptions(imgsz=size, **options))
+
+
+def rewritten(model, target="jetpack6", form=PConvForm.AUTO, **options):
+    """The rewritten graph and its record, once its outputs are shown to equal PyTorch's at every position."""
+    source = traced(model, **options)
+    shapes = [source.inputs, *([[port.grown(1) for port in source.inputs]] if options.get("dynamic") else [])]
+    feeds = [probe(ports, None, 0).feeds for ports in shapes]
+    graph, rewrites = optimise(source.raw, feeds, TARGETS[target], form)
+    for each in feeds:
+        assert_equal_outputs(source.reference(each), Session(graph, optimise=False)(each))
+    return graph, rewrites
+
+
+def assert_equal_outputs(wanted, got, tolerance=1e-5):
+    assert wanted.keys() == got.keys()
+    for name, values in wanted.items():
+        assert got[name].shape == values.shape
+        np.testing.assert_allclose(got[name], values, rtol=0, atol=tolerance * np.abs(values).max())
+
+
+def operators(model):
+    """Without the stem that `traced` adds."""
+    names = [node.op_type for node in model.graph]
+    return names[names.index("LeakyRelu") + 1 :]
+
+
+def save_checkpoint(path, model, size=32, **fields):
+    torch.save({"model": model.eval(), "train_args": {"imgsz": size}} | fields, path)
+    return path
