@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from deploykit.core.errors import DeploykitError
 
 if TYPE_CHECKING:
-    from deploykit.core.results import BuildResult, ExportResult, Parity
+    from deploykit.core.results import BuildResult, ExportResult, Inspection, Parity
 
-__all__ = ["DeploykitError", "build", "check", "export"]
+__all__ = ["DeploykitError", "build", "check", "export", "inspect"]
 
 
 def export(model: str | PathLike[str], **options: Any) -> "ExportResult":
@@ -39,3 +39,12 @@ def build(bundle: str | PathLike[str], **options: Any) -> "BuildResult":
     from deploykit.pipeline.build import build
 
     return build(Path(bundle), validated(BuildOptions, options))
+
+
+def inspect(model: str | PathLike[str], **options: Any) -> "Inspection":
+    """Tells what an export would do to a model, and writes nothing."""
+    from deploykit.core.options import InspectOptions
+    from deploykit.core.validation import validated
+    from deploykit.pipeline.inspect import inspect
+
+    return inspect(Path(model), validated(InspectOptions, options))

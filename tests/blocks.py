@@ -121,13 +121,20 @@ def mobileone(kernel=3, *, identity=True, **options):
 
 def ghostone():
     return Net(
-        lambda m, x: torch.cat([u := m.primary(x).relu(), m.cheap(u).relu()], 1), primary=mobileone(1), cheap=mobileone(groups=C)
+        lambda m, x: torch.cat([u := m.primary(x).relu(), m.cheap(u).relu()], 1),
+        primary=mobileone(1),
+        cheap=mobileone(groups=C),
     )
 
 
 def lcnet():
     affine = {"a": nn.Parameter(torch.tensor([1.3])), "c": nn.Parameter(torch.tensor([0.2]))}
-    return Net(lambda m, x: m.next(m.a * functional.hardswish(m.a * m.mix(x) + m.c) + m.c), mix=mobileone(5, groups=C), next=mobileone(1), **affine)
+    return Net(
+        lambda m, x: m.next(m.a * functional.hardswish(m.a * m.mix(x) + m.c) + m.c),
+        mix=mobileone(5, groups=C),
+        next=mobileone(1),
+        **affine,
+    )
 
 
 INNER, ALL = slice(1, -1), slice(None)
@@ -148,11 +155,15 @@ MERGING = {
     "DBB, grouped": (lambda: diverse_branch(2), "Conv"),
     "ACNet": (lambda: branches(cb(), cb((3, 1)), cb((1, 3))), "Conv"),
     "ACNet, unpadded": (
-        lambda: branches(cb(padding=0), cropped(cb((3, 1), padding=0), ALL, INNER), cropped(cb((1, 3), padding=0), INNER, ALL)),
+        lambda: branches(
+            cb(padding=0), cropped(cb((3, 1), padding=0), ALL, INNER), cropped(cb((1, 3), padding=0), INNER, ALL)
+        ),
         "Conv",
     ),
     "RepLKNet": (
-        lambda: Net(lambda m, x: x + m.inner(x), inner=seq(bn(), cb(1), nn.ReLU(), branches(dw(13), dw(5)), nn.ReLU(), cb(1))),
+        lambda: Net(
+            lambda m, x: x + m.inner(x), inner=seq(bn(), cb(1), nn.ReLU(), branches(dw(13), dw(5)), nn.ReLU(), cb(1))
+        ),
         "Conv Relu Conv Relu Conv Add",
     ),
     "UniRepLKNet": (
@@ -160,14 +171,17 @@ MERGING = {
         "Conv",
     ),
     "RepMixer": (
-        lambda: Net(lambda m, x: x + m.scale * (m.mix(x) - m.norm(x)), mix=mobileone(groups=C), norm=bn(), scale=per_channel()),
+        lambda: Net(
+            lambda m, x: x + m.scale * (m.mix(x) - m.norm(x)), mix=mobileone(groups=C), norm=bn(), scale=per_channel()
+        ),
         "Conv",
     ),
     "RepViT, early": (lambda: branches(dw(), dw(1), nn.Identity()), "Conv"),
     "RepViT": (lambda: seq(branches(dw(), conv(1, groups=C, bias=True), nn.Identity()), bn()), "Conv"),
     "RepViT's heads": (
         lambda: Net(
-            lambda m, x: m.heads(x.mean((2, 3))) / 2, heads=branches(*(seq(nn.BatchNorm1d(C), nn.Linear(C, 5)) for _ in range(2)))
+            lambda m, x: m.heads(x.mean((2, 3))) / 2,
+            heads=branches(*(seq(nn.BatchNorm1d(C), nn.Linear(C, 5)) for _ in range(2))),
         ),
         "ReduceMean Gemm",
     ),
@@ -179,7 +193,11 @@ MERGING = {
     "RepVGGDW": (lambda: seq(branches(dw(7), dw(3)), nn.SiLU()), "Conv Sigmoid Mul"),
     "YOLO-NAS": (
         lambda: Net(
-            lambda m, x: m.bn(m.a(x) + m.alpha * m.b(x) + x), a=cb(), b=conv(1, bias=True), bn=bn(), alpha=nn.Parameter(torch.tensor([0.7]))
+            lambda m, x: m.bn(m.a(x) + m.alpha * m.b(x) + x),
+            a=cb(),
+            b=conv(1, bias=True),
+            bn=bn(),
+            alpha=nn.Parameter(torch.tensor([0.7])),
         ),
         "Conv",
     ),
@@ -230,7 +248,13 @@ def partial_stage():
         kept, worked = m.enter(x).chunk(2, 1)
         return m.leave(torch.cat([kept, worked, first := m.a(worked), m.b(first)], 1))
 
-    return Net(forward, enter=seq(cb(1, C, 2 * C), nn.SiLU()), a=partial_bottleneck(), b=partial_bottleneck(), leave=cb(1, 4 * C))
+    return Net(
+        forward,
+        enter=seq(cb(1, C, 2 * C), nn.SiLU()),
+        a=partial_bottleneck(),
+        b=partial_bottleneck(),
+        leave=cb(1, 4 * C),
+    )
 
 
 # Each spelling, and the channels that each of its PConvs convolves.
@@ -241,8 +265,14 @@ PCONVS = {
     "chunk": (lambda: pconv(by_chunk), [(0, P)]),
     "assignment": (lambda: pconv(by_assignment), [(0, P)]),
     "in place": (lambda: pconv(in_place_with_residual, conv(5, P, P, bias=True)), [(0, P)]),
-    "tail": (lambda: pconv(lambda m, x: torch.cat([x[:, :-P], m.conv(x[:, -P:])], 1), conv(7, P, P, groups=P)), [(C - P, C)]),
-    "middle": (lambda: pconv(lambda m, x: torch.cat([x[:, :P], m.conv(x[:, P : 2 * P]), x[:, 2 * P :]], 1)), [(P, 2 * P)]),
+    "tail": (
+        lambda: pconv(lambda m, x: torch.cat([x[:, :-P], m.conv(x[:, -P:])], 1), conv(7, P, P, groups=P)),
+        [(C - P, C)],
+    ),
+    "middle": (
+        lambda: pconv(lambda m, x: torch.cat([x[:, :P], m.conv(x[:, P : 2 * P]), x[:, 2 * P :]], 1)),
+        [(P, 2 * P)],
+    ),
     "reordered": (lambda: pconv(lambda m, x: torch.cat([x[:, P:], m.conv(x[:, :P])], 1)), [(0, P)]),
     "BatchNorm inside": (lambda: pconv(by_split, cb(3, P, P)), [(0, P)]),
     "activation inside": (lambda: pconv(by_split, seq(cb(3, P, P), nn.SiLU())), [(0, P)]),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from deploykit.graph import optimise
-from deploykit.graph.simplify import simplify
+from deploykit.graph.simplify import simplified
 from deploykit.onnxkit import files, provenance
 from deploykit.onnxkit.nodes import name_of
 from deploykit.onnxkit.session import Session
@@ -99,11 +99,17 @@ def tangles(draw):
 @st.composite
 def planted_branches(draw):
     builder = Builder(draw)
-    same = {"groups": builder.pick(1, 2, CHANNELS), "stride": builder.pick(1, 2), "mode": builder.pick("constant", "reflect")}
+    same = {
+        "groups": builder.pick(1, 2, CHANNELS),
+        "stride": builder.pick(1, 2),
+        "mode": builder.pick("constant", "reflect"),
+    }
     total = builder.conv("x", **same)
     for _ in range(draw(st.integers(1, 4))):
         plain = same["stride"] == 1 and builder.pick(False, True)
-        total = builder.add(builder.pick("Add", "Sub"), total, builder.batch_norm("x" if plain else builder.conv("x", **same)))
+        total = builder.add(
+            builder.pick("Add", "Sub"), total, builder.batch_norm("x" if plain else builder.conv("x", **same))
+        )
     return builder.model([total])
 
 
@@ -122,7 +128,7 @@ def test_rewriting_keeps_outputs_and_names_and_never_costs_more(raw, target):
     raw_names, names = ({name_of(value) for node in each.graph for value in node.outputs} for each in (raw, model))
     wanted, got = (Session(each, raw_names & names, optimise=False)(FEEDS) for each in (raw, model))
     assert_equal_outputs(wanted, got, 2e-5)
-    assert target.cost(list(model.graph)) <= target.cost(list(simplify(raw, FEEDS).graph)) + 1e-6
+    assert target.cost(list(model.graph)) <= target.cost(list(simplified(raw, FEEDS).graph)) + 1e-6
     assert all(provenance.origin_of(node).modules for node in model.graph if node.op_type != "Identity")
     assert modules(model) <= modules(raw)
 

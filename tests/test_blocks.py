@@ -220,7 +220,10 @@ class TestOperators:
         assert all(len(node.inputs) == 2 for node in model.graph if node.op_type == "Split")
 
     @pytest.mark.parametrize("size", [1, 3, (4, 6), (None, 5), (20, 30)])
-    @pytest.mark.parametrize(("pool", "dynamic"), [(nn.AdaptiveAvgPool2d, False), (nn.AdaptiveAvgPool2d, True), (nn.AdaptiveMaxPool2d, False)])
+    @pytest.mark.parametrize(
+        ("pool", "dynamic"),
+        [(nn.AdaptiveAvgPool2d, False), (nn.AdaptiveAvgPool2d, True), (nn.AdaptiveMaxPool2d, False)],
+    )
     def test_adaptive_pooling_is_exact(self, pool, dynamic, size):
         assert operators(rewritten(pool(size), dynamic=dynamic)[0])
 

@@ -8,6 +8,7 @@ import typer
 from deploykit.cli.build import build
 from deploykit.cli.check import check
 from deploykit.cli.export import export
+from deploykit.cli.inspect import inspect
 
 app = typer.Typer(
     help="From a trained vision checkpoint to a fast, verified model on an edge device.",
@@ -17,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (export, check, build):
+for command in (export, check, build, inspect):
     app.command()(command)
 
 

@@ -10,14 +10,19 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from deploykit.core.errors import DeploykitError
-from deploykit.core.options import Resize, TaskName
+from deploykit.core.options import PConvForm, Resize, TaskName
 
 T = TypeVar("T")
 GATE_FAILED, BAD_INPUT = 1, 2
 
+Model = Annotated[Path, Argument(help="A PyTorch checkpoint or an ONNX file.")]
+Target = Annotated[
+    str | None, Option(metavar="NAME", help="jetpack5, jetpack6 (the default), jetpack7, tensorrt or onnxruntime.")
+]
+PConv = Annotated[PConvForm, Option(help="The form to write each PConv in.")]
 Code = Annotated[list[Path] | None, Option(metavar="DIR", help="A folder with the checkpoint's classes. Repeatable.")]
 Arch = Annotated[
     str | None, Option(metavar="NAME", help="For a state dict: a built-in name, timm:NAME or module:callable.")

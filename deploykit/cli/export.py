@@ -2,14 +2,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from deploykit.cli import common
 from deploykit.core.options import DEFAULT_CONF, ExportOptions, PConvForm, Precision
 
 
 def export(
-    model: Annotated[Path, Argument(help="A PyTorch checkpoint or an ONNX file.")],
+    model: common.Model,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="DIR", help="The bundle, if not ./<name>_deploy.")
     ] = None,
@@ -18,9 +18,7 @@ def export(
     ] = False,
     precision: Annotated[Precision | None, Option(help="If not the target's own: fp16 for TensorRT.")] = None,
     int8_head: Annotated[bool, Option("--int8-head", help="INT8 in the head's convolutions alone.")] = False,
-    target: Annotated[
-        str | None, Option(metavar="NAME", help="jetpack5, jetpack6 (the default), jetpack7, tensorrt or onnxruntime.")
-    ] = None,
+    target: common.Target = None,
     data: common.Data = None,
     calib: Annotated[Path | None, Option(metavar="PATH", help="Other images to calibrate on.")] = None,
     max_drop: common.MaxDrop = None,
@@ -28,7 +26,8 @@ def export(
     keep_float: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Modules to keep out of INT8. Repeatable.")
     ] = None,
-    pconv: Annotated[PConvForm, Option(help="The form to write each PConv in.")] = PConvForm.AUTO,
+    pconv: common.PConv = PConvForm.AUTO,
+    tune: Annotated[bool, Option("--tune", help="Choose forms by timing them here, on the target's runtime.")] = False,
     code: common.Code = None,
     arch: common.Arch = None,
     task: common.Task = None,

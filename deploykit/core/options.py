@@ -75,14 +75,19 @@ class SourceOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions(SourceOptions):
-    output: Path | None = None
+class InspectOptions(SourceOptions):
     target: str | None = None  # The board's own JetPack on a Jetson, and JetPack 6 elsewhere.
+    pconv: PConvForm = PConvForm.AUTO
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(InspectOptions):
+    output: Path | None = None
     precision: Precision | None = None
     fp16_pconv: bool = False
     int8_head: bool = False
     keep_float: Sequence[str] = ()
-    pconv: PConvForm = PConvForm.AUTO
+    tune: bool = False
     data: Path | None = None
     calib: Path | None = None
     max_drop: float | None = None

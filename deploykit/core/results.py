@@ -73,10 +73,30 @@ class GraphSize(Record):
     weight_bytes: int
 
 
+class Timing(Record):
+    """A candidate rewrite, timed by `--tune`, in microseconds."""
+
+    what: str
+    before: float
+    after: float
+    faster: bool
+
+
 class Rewrites(Record):
     applied: dict[str, int]
     declined: tuple[str, ...]
     blocks: tuple[Block, ...]
+    timings: tuple[Timing, ...] = ()
+
+
+class Inspection(Record):
+    source: str
+    target: str
+    rewrites: Rewrites
+    before: GraphSize
+    after: GraphSize
+    unsupported: dict[str, list[str]]  # By target.
+    notes: tuple[str, ...]
 
 
 class BuildResult(Record):

@@ -28,8 +28,8 @@ class CostModel(Protocol):
 
 
 class Referee(Protocol):
-    def __call__(self, what: str, before: "ir.Model", after: "ir.Model", /) -> float:
-        """The microseconds that `after` is measured to save."""
+    def __call__(self, what: str, before: "ir.Model", after: "ir.Model", /) -> float | None:
+        """The microseconds that `after` is measured to save, or None if the two cannot be told apart."""
 
 
 class Dialect(Enum):

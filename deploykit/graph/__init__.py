@@ -1,6 +1,8 @@
 """Exact rewrites of the traced graph. Between two non-linearities a network is affine, whatever its classes are."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import onnx_ir as ir
@@ -24,9 +26,21 @@ from deploykit.graph.rules.layer_norm import layer_norm
 from deploykit.graph.rules.pconv_form import pconv_in_form
 from deploykit.graph.rules.slice_assignment import slice_assignment
 from deploykit.graph.rules.split_convolution import split_convolution
-from deploykit.graph.simplify import simplify
+from deploykit.graph.simplify import simplified, tidied
 
 
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """The search makes millions of short-lived objects, and each full collection would walk all of PyTorch."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(50_000, middle, old)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+@_without_full_collections()
 def optimise(
     raw: ir.Model,
     feeds: Sequence[Tensors],
@@ -38,8 +52,12 @@ def optimise(
 
     Costs are for the first of `feeds`. A dynamic graph needs a second, of another shape.
     """
-    model = simplify(raw, feeds[0])
-    driver = Driver(model.graph, target.cost)
+    # onnxsim's time grows with the square of the weights' number, so it waits until the plain branches are merged.
+    model = tidied(raw, feeds[0])
+    first = Driver(model.graph, target.cost)
+    first.run(merge)
+    model = simplified(model, feeds[0])
+    driver = Driver(model.graph, target.cost, prices=first.prices, applied=first.applied)
     if assignments := find_assignments(model, feeds):
         driver.run(partial(filled_border, assignments))
         driver.run(partial(slice_assignment, assignments))
@@ -55,10 +73,9 @@ def optimise(
     align = partial(align_channels, target.alignment)
     driver.run(align)
     driver.run(collapse, distribute_activation, split_convolution, join_siblings, expectation)
-    if "LayerNormalization" not in (target.operators or {"LayerNormalization"}):
-        driver.run(layer_norm)
+    driver.run(partial(layer_norm, target))
     driver.run(align)
-    model = simplify(model, feeds[0])
+    model = tidied(model, feeds[0])
     make_explicit(model.graph)
 
     surviving = {value.name for node in model.graph for value in node.outputs}
@@ -68,3 +85,10 @@ def optimise(
         declined=tuple(dict.fromkeys(why for tensor, why in driver.declined.items() if tensor in surviving)),
         blocks=tuple(pconv.describe(match.block, marked[match.block.name]) for match in matches),
     )
+
+
+def legalised(model: ir.Model, feeds: Tensors, target: TargetSpec) -> ir.Model:
+    """A copy in which the operators that `target` lacks are spelled with others, where they can be."""
+    model = tidied(model, feeds)
+    Driver(model.graph, target.cost).run(partial(layer_norm, target))
+    return model

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -59,15 +60,19 @@ class Affine:
     def is_spatial(self) -> bool:
         return math.prod(self.taps) > 1
 
-    @property
+    @cached_property
     def is_pointwise(self) -> bool:
         return math.prod(self.taps + self.strides) == 1 and not any(self.begin + self.end)
 
-    @property
+    @cached_property
+    def is_identity(self) -> bool:
+        return self.is_diagonal and bool((self.kernel == 1).all())
+
+    @cached_property
     def is_diagonal(self) -> bool:
         return self.is_pointwise and self.outputs == self.inputs == self.groups
 
-    @property
+    @cached_property
     def reads_border(self) -> bool:
         return any(pad > 0 for pad in self.begin + self.end)
 
@@ -82,6 +87,8 @@ class Affine:
 
     def response_to(self, constant: Array) -> Array:
         """The output, away from the border, for an input that has one value in each channel."""
+        if self.is_identity:
+            return constant
         summed = self.kernel.reshape(self.groups, self.outputs // self.groups, self.kernel.shape[1], -1).sum(3)
         return np.asarray(summed @ constant.reshape(self.groups, -1, 1)).ravel()
 
@@ -114,6 +121,8 @@ class Affine:
 
     def columns(self, wanted: range) -> tuple["Affine", range]:
         """The part that reads these input channels, and the output channels that it feeds."""
+        if len(wanted) == self.inputs:
+            return self, range(self.outputs)
         whole, groups = self._whole_groups(wanted, self.inputs)
         height, first = self.outputs // whole.groups, wanted.start % whole.kernel.shape[1]
         fed = range(groups.start * height, groups.stop * height)
@@ -151,9 +160,14 @@ class Affine:
         return replace(bordered, kernel=kernel, groups=groups, dilations=dilations, begin=begin, end=end)
 
     def after(self, inner: "Affine") -> "Affine":
-        """This map applied to the output of `inner`, whose bias has passed `require_border_of`."""
+        """This map applied to the output of `inner`, leaving its bias aside."""
+        if self.is_identity or inner.is_identity:
+            return inner if self.is_identity else self
         if self.reads_border and not inner.is_pointwise:
             raise DeclinedError("it is padded, and the spatial layer before it would spill into that border")
+        if inner.is_pointwise:
+            kernel, groups = _product(self, inner.kernel.reshape(inner.kernel.shape[:2]), inner.groups)
+            return replace(self, kernel=kernel, groups=groups)
         kernels, places = [], []
         for tap in np.ndindex(*inner.taps):
             kernel, groups = _product(self, inner.kernel[(..., *tap)], inner.groups)
@@ -171,9 +185,9 @@ class Affine:
             kernel, groups, strides, dilations, pads(inner.begin, self.begin), pads(inner.end, self.end), mode
         )
 
-    def require_border_of(self, bias: Array) -> None:
-        """Padding moves ahead of a layer only if the border holds what that layer makes of zeros."""
-        if self.reads_border and self.mode == "constant" and bias.any():
+    def require_no_zero_border(self) -> None:
+        """Zero padding cannot move ahead of a bias, since the border would then hold that bias."""
+        if self.reads_border and self.mode == "constant":
             raise DeclinedError("it is padded, and the bias of the layer before it would leak into that border")
 
 
@@ -190,7 +204,7 @@ def _summed(kernels: list[Array], places: list[list[Array]]) -> tuple[Array, Axe
             slice(at[0] // step, at[-1] // step + 1, (at[1] - at[0]) // step if len(at) > 1 else 1)
             for at, step in zip(place, dilations, strict=True)
         )
-        total[(..., *spans)] += kernel
+        total[(slice(None), slice(None), *spans)] += kernel
     return total, dilations
 
 

@@ -3,19 +3,23 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import count
 
 import onnx_ir as ir
 
 from deploykit.core.target import CostModel, Referee
 from deploykit.graph.affine import DeclinedError
 from deploykit.graph.draft import Draft
+from deploykit.graph.region import Region
 from deploykit.onnxkit.fragments import fragment
 from deploykit.onnxkit.nodes import drop_unused_constants, name_of, operands, shape_of
 from deploykit.onnxkit.provenance import Origin, label, origin_of
 
 _WORTHWHILE = 1e-6  # Microseconds. Anything less is rounding, and taking it could go round in circles.
+_REMEMBERED = 128
 _CLOSE_CALL = 0.3  # The share of a cost by which the model may be wrong.
-_MOST_SWEEPS = 32  # A modelled cost only falls. A timed one is noisy, and may not.
+_MOST_TIMED_SWEEPS = 3  # A modelled cost only falls, so its sweeps end. A timed one is noisy, and may not.
 
 
 @dataclass(frozen=True)
@@ -97,14 +101,15 @@ class Driver:
     _serial: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        self._taken = {name_of(item) for node in self.graph for item in (node, *node.outputs)}
+        self.substituted = lru_cache(_REMEMBERED)(Region.substitute)  # Searches from neighbouring nodes overlap.
+        self._taken = {*map(name_of, self.graph), *(name_of(value) for node in self.graph for value in node.outputs)}
         self._taken |= {*self.graph.initializers, *map(name_of, self.graph.inputs)}
 
     def run(self, *rules: Rule) -> None:
         """Sweeps until no rule has anything to add."""
         self.graph.sort()
         pending = list(self.graph)
-        for _ in range(_MOST_SWEEPS):
+        for _ in range(_MOST_TIMED_SWEEPS) if self.referee else count():
             changed: set[ir.Node] = set()
             for node in pending:
                 for rule in rules:
@@ -143,9 +148,10 @@ class Driver:
         after, rewritten = self.cost(new), fragment(new, opset) if self.referee and trial.dead else None
         trial.undo()
         before = self.cost(old)  # Only now, since a node's cost depends on who else reads its inputs.
-        if self.referee is None or rewritten is None or abs(before - after) > _CLOSE_CALL * before:
-            return before - after
-        return self.referee(f"{label(trial.dead[0])}: {offer.what}", fragment(old, opset), rewritten)
+        if self.referee and rewritten and abs(before - after) < _CLOSE_CALL * before:
+            measured = self.referee(f"{label(trial.dead[0])}: {offer.what}", fragment(old, opset), rewritten)
+            return before - after if measured is None else measured
+        return before - after
 
     def _commit(self, offer: Offer) -> Sequence[ir.Node]:
         trial = _Trial(offer)
@@ -190,6 +196,6 @@ class Driver:
 def _within_reach(changed: set[ir.Node]) -> set[ir.Node]:
     """The nodes whose offers a change may have altered."""
     near = {node for node in changed if node.graph is not None}
-    for _ in range(3):
+    for _ in range(2):
         near |= {other for node in near for other in (*node.predecessors(), *node.successors())}
     return near

@@ -63,7 +63,7 @@ class Region:
     terms: tuple[Term, ...]
     bias: Array
 
-    @property
+    @cached_property
     def sources(self) -> list[ir.Value]:
         return list(dict.fromkeys(term.source for term in self.terms))
 
@@ -74,7 +74,7 @@ class Region:
         return tuple(
             (
                 (sources.index(term.source), shape_of(term.source), term.read, term.write, term.resize is None),
-                (term.affine.groups, term.affine.window, term.affine.is_diagonal and (term.affine.kernel == 1).all()),
+                (term.affine.groups, term.affine.window, term.affine.is_identity),
                 self.bias[term.write.start : term.write.stop].any(),
             )
             for term in self.terms
@@ -89,7 +89,7 @@ class Region:
                 affine, read = term.affine.rows(shifted(common, -term.write.start))
                 write = shifted(common, -channels.start)
                 terms.append(replace(term, read=shifted(read, term.read.start), write=write, affine=affine))
-        return Region(tuple(terms), self.bias[channels])
+        return Region(tuple(terms), self.bias[channels.start : channels.stop])
 
     def segments(self) -> list["Region"]:
         """The fewest runs of channels in which every term feeds the whole run."""
@@ -104,8 +104,9 @@ class Region:
                 terms.append(term)
                 continue
             read = inner.select(term.read)
-            term.affine.require_border_of(read.bias)
-            bias[term.write.start : term.write.stop] += term.affine.response_to(read.bias)
+            if read.bias.any():
+                term.affine.require_no_zero_border()
+                bias[term.write.start : term.write.stop] += term.affine.response_to(read.bias)
             terms += [_compose(term, before) for before in read.terms]
         # A border's fill is its layer's bias worked out in FP32, so the two cancel only to that precision.
         if np.abs(bias).max() < 2e-6 * np.abs(self.bias).max():

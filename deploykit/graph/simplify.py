@@ -1,5 +1,6 @@
 """Constant folding and general clean-up, by onnxsim."""
 
+import onnx
 import onnx_ir as ir
 import onnxsim
 from onnx_ir.passes import common
@@ -23,14 +24,25 @@ _SKIPPED = [
 ]
 
 
-def simplify(model: ir.Model, feeds: Tensors) -> ir.Model:
+def tidied(model: ir.Model, feeds: Tensors) -> ir.Model:
     """A copy in which every constant is an initializer, and every tensor has the shape that `feeds` gives it."""
+    return _prepared(files.to_proto(model), model, feeds)
+
+
+def simplified(model: ir.Model, feeds: Tensors) -> ir.Model:
+    """As `tidied`, with all that can be worked out ahead of time folded away."""
     proto, _ = onnxsim.simplify(files.to_proto(model), skipped_optimizers=_SKIPPED)
-    del proto.metadata_props[:]
     del proto.graph.value_info[:]
-    simplified = files.from_proto(proto)
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(simplified)
-    provenance.restore(simplified.graph, model.graph)
-    annotate_shapes(simplified, feeds)
-    mark_activations(simplified.graph)
-    return simplified
+    return _prepared(proto, model, feeds)
+
+
+def _prepared(proto: onnx.ModelProto, earlier: ir.Model, feeds: Tensors) -> ir.Model:
+    del proto.metadata_props[:]
+    model = files.from_proto(proto)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.IdentityEliminationPass()(model)
+    common.RemoveUnusedNodesPass()(model)
+    provenance.restore(model.graph, earlier.graph)
+    annotate_shapes(model, feeds)
+    mark_activations(model.graph)
+    return model

@@ -17,23 +17,24 @@ from deploykit.core.plan import Plan
 from deploykit.core.progress import SILENT, Progress
 from deploykit.core.results import Check, ExportResult, Parity, Rewrites
 from deploykit.core.target import TargetSpec
-from deploykit.graph import optimise
 from deploykit.onnxkit.session import Session, annotate_shapes
 from deploykit.onnxkit.work import size_of
 from deploykit.parity.comparison import Expected
 from deploykit.pipeline import gate
 from deploykit.pipeline.build import build, can_build_here, request_for
 from deploykit.pipeline.images import Images, choose_images
+from deploykit.pipeline.rewriting import rewrite
 from deploykit.pipeline.subject import Subject, study
 from deploykit.precision import audit
 from deploykit.precision.lowering import deployed_bytes, lower
 from deploykit.precision.planning import RANGE_IMAGES, Int8Planner, plan_fp16
 from deploykit.report.page import render_page
 from deploykit.sources import open_source
-from deploykit.targets import target_named
+from deploykit.targets import compiler_for, target_named
 from deploykit.targets.support import require_support
 from deploykit.tasks import task_for
 from deploykit.tasks.base import Task
+from deploykit.tuning import Stopwatch
 
 _LEAST_INT8_SHARE = 0.25
 
@@ -46,6 +47,7 @@ def export(path: Path, options: ExportOptions, progress: Progress = SILENT) -> E
             f"The {target.name} target has no {precision}.",
             f"Use --precision {' or '.join(target.precisions)}, or another --target.",
         )
+    stopwatch = Stopwatch(compiler_for(target)) if options.tune else None
     folder = options.output or Path(f"{path.stem}_deploy")
     writing.require_usable(folder)
     # numpy's idle threads spin, and would hold cores against the runtimes that do the real work.
@@ -58,7 +60,7 @@ def export(path: Path, options: ExportOptions, progress: Progress = SILENT) -> E
                 "Name a data.yaml or a folder of images with --data, put images in ./calibration, or use --precision fp16.",
             )
         task = task_for(subject.signature, options.conf)
-        result = _Export(path, folder, options, target, precision, subject, task, images, progress).run()
+        result = _Export(path, folder, options, target, precision, subject, task, images, progress).run(stopwatch)
     if result.parity.passed and can_build_here(target):
         return result.model_copy(update={"engine": build(folder, BuildOptions(), progress)})
     return result
@@ -76,20 +78,15 @@ class _Export:
     images: Images | None
     progress: Progress
 
-    def run(self) -> ExportResult:
+    def run(self, stopwatch: Stopwatch | None) -> ExportResult:
         signature, raw = self.subject.signature, self.subject.source.raw
-        every_shape = gate.one_of_each_shape(signature)
-        feeds = every_shape[0]
-        with self.progress.stage("Rewriting the graph"):
-            annotate_shapes(raw, feeds)
-            float_model, rewrites = optimise(raw, every_shape, self.target, self.options.pconv)
+        float_model, rewrites = rewrite(self.subject, self.target, self.options.pconv, self.progress, stopwatch)
         require_support(float_model.graph, self.target)
         plan, within_budget = self._plan(float_model, rewrites)
         deployed = lower(float_model, plan, self.target)
         metadata.describe(deployed, signature)
-        annotate_shapes(deployed, feeds)
-        parity, samples = self._judge(float_model, deployed, within_budget=within_budget)
-        not_int8 = (block for block in rewrites.blocks if not plan.layers_in(Precision.INT8) & set(block.convolutions))
+        annotate_shapes(deployed, gate.one_of_each_shape(signature)[0])
+        parity, samples = self._judge(float_model, deployed, rewrites, within_budget=within_budget)
         result = ExportResult(
             source=self.path.name,
             folder=self.folder if parity.passed else writing.failure_folder(self.folder),
@@ -100,7 +97,8 @@ class _Export:
             after=size_of(float_model.graph).model_copy(update={"weight_bytes": deployed_bytes(float_model, plan)}),
             int8_share=audit.int8_share(deployed.graph),
             conversions=audit.conversions(deployed.graph),
-            pconvs_in_fp16=sum(1 for _ in not_int8) if self.precision is Precision.INT8 else 0,
+            pconvs_in_fp16=len(audit.untouched_by_int8(deployed.graph, rewrites.blocks))
+            * (self.precision is Precision.INT8),
             parity=parity,
             notes=(*self.subject.notes, *self._notes(rewrites)),
         )
@@ -127,13 +125,20 @@ class _Export:
         return planner.plan(self.images.calibrate, search, within_budget)
 
     def _judge(
-        self, float_model: ir.Model, deployed: ir.Model, *, within_budget: bool
+        self, float_model: ir.Model, deployed: ir.Model, rewrites: Rewrites, *, within_budget: bool
     ) -> tuple[Parity, list[Expected]]:
         source, task = self.subject.source, self.task
         remedy = "The forward does something that a trace cannot record, such as branching on a tensor's values."
         earlier = [gate.exact("the traced graph", source.raw, task, remedy)] if source.traced else []
         earlier.append(gate.exact("float.onnx", float_model, task, "A rewrite is at fault. Please report this model."))
         broken = audit.violations(deployed.graph, self.target)
+        if self.options.fp16_pconv:
+            kept = audit.untouched_by_int8(deployed.graph, rewrites.blocks)
+            broken += [
+                f"{block.name}: INT8 reaches a PConv"
+                for block in rewrites.blocks
+                if block.convolutions and block not in kept
+            ]
         checks = [
             Check(
                 subject=writing.MODEL,

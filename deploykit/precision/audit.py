@@ -1,18 +1,19 @@
 """Reads a written graph, with no plan to go by: which layers are INT8, and whether TensorRT's rules for Q/DQ hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from deploykit.core.options import Precision
+from deploykit.core.results import Block
 from deploykit.core.target import TargetSpec
 from deploykit.onnxkit.activations import NON_LINEAR
 from deploykit.onnxkit.nodes import constant, is_depthwise, made_by, operands, variables
 from deploykit.onnxkit.provenance import label
 from deploykit.onnxkit.work import multiply_adds
 from deploykit.precision.lowering import PRECISION_KEY
-from deploykit.precision.placement import data_inputs, layers_behind, moves_int8
+from deploykit.precision.placement import data_inputs, layers_behind, moves_int8, upstream
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _INTEGER_OPERATORS = frozenset({_DQ, "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"})
@@ -48,6 +49,16 @@ def conversions(graph: ir.Graph) -> int:
 
 def _moves_dequantised(node: ir.Node) -> bool:
     return moves_int8(node) and all(made_by(value, _DQ) for value in data_inputs(node))
+
+
+def untouched_by_int8(graph: ir.Graph, blocks: Iterable[Block]) -> list[Block]:
+    """The PConvs whose convolutions read nothing that has been through Q/DQ since the layer before."""
+    nodes = {node.name: node for node in graph}
+
+    def is_clear(name: str) -> bool:
+        return not any(made_by(value, _DQ) for source in operands(nodes[name]) for value in upstream(source))
+
+    return [block for block in blocks if block.convolutions and all(map(is_clear, block.convolutions))]
 
 
 def violations(graph: ir.Graph, target: TargetSpec) -> list[str]:

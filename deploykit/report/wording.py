@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from deploykit.core.errors import counted
+from deploykit.core.errors import counted, listing
 from deploykit.core.options import Precision
-from deploykit.core.results import Accuracy, BuildResult, Check, ExportResult, Parity, Rewrites
+from deploykit.core.results import Accuracy, BuildResult, Check, ExportResult, Inspection, Parity, Rewrites
 from deploykit.targets import target_named
 
 Row = tuple[str, str]
@@ -19,17 +19,39 @@ def headline(result: ExportResult) -> str:
     return f"{result.precision.name}{kept}"
 
 
-def export_rows(result: ExportResult) -> Iterator[Row]:
+def _rewrite_rows(result: ExportResult | Inspection) -> Iterator[Row]:
     before, after = result.before, result.after
     yield "Rewritten", _rewritten(result.rewrites)
+    if timings := result.rewrites.timings:
+        whole = timings[-1]
+        kept = "kept" if whole.faster else "no faster, so not kept"
+        yield (
+            "Tuned",
+            f"{counted(len(timings) - 1, 'form')} timed; {whole.before / 1e3:.2f} to {whole.after / 1e3:.2f} ms, {kept}",
+        )
+    work = f"{before.multiply_adds / 1e6:,.0f} to {after.multiply_adds / 1e6:,.0f} M multiply-adds"
     yield (
         "Work",
-        (
-            f"{before.multiply_adds / 1e6:,.0f} to {after.multiply_adds / 1e6:,.0f} M multiply-adds, "
-            f"{before.convolutions} to {after.convolutions} convolutions, {before.nodes} to {after.nodes} nodes"
-        ),
+        f"{work}, {before.convolutions} to {after.convolutions} convolutions, {before.nodes} to {after.nodes} nodes",
     )
-    yield "Size", f"{before.weight_bytes / 1e6:.2f} to {after.weight_bytes / 1e6:.2f} MB of weights, as deployed"
+    yield "Size", f"{before.weight_bytes / 1e6:.2f} to {after.weight_bytes / 1e6:.2f} MB of weights"
+
+
+def inspection_rows(result: Inspection) -> Iterator[Row]:
+    for block in result.rewrites.blocks:
+        yield (
+            "PConv",
+            f"{block.name}: channels {block.convolved[0]} to {block.convolved[1]} of {block.channels}, {block.form}",
+        )
+    yield from _rewrite_rows(result)
+    for reason in result.rewrites.declined:
+        yield "Declined", reason
+    for target, problems in result.unsupported.items():
+        yield target, f"cannot run {listing(problems)}" if problems else "has every operator"
+
+
+def export_rows(result: ExportResult) -> Iterator[Row]:
+    yield from _rewrite_rows(result)
     if result.precision is Precision.INT8:
         yield (
             "INT8 share",

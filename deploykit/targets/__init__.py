@@ -1,10 +1,15 @@
 """The places that a model can run, as data. Their back ends are imported only when used."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+
+import onnx_ir as ir
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import Precision
-from deploykit.core.target import Dialect, TargetSpec
+from deploykit.core.target import Dialect, Runner, TargetSpec
+from deploykit.onnxkit.session import Session
 from deploykit.targets.costs import Roofline
 from deploykit.targets.jetson import board_target
 from deploykit.targets.tensorrt import operators
@@ -77,3 +82,13 @@ def target_named(name: str | None) -> TargetSpec:
     if name not in TARGETS:
         raise DeploykitError(f"There is no target called {name}.", f"Choose one of: {', '.join(TARGETS)}.")
     return TARGETS[name]
+
+
+def compiler_for(target: TargetSpec) -> Callable[[ir.Model], Runner]:
+    """What makes an FP32 graph runnable on the target's own runtime, on this machine."""
+    if not target.builds_engine:
+        return partial(Session, pooled=True)  # Timings on all cores at once are mostly noise.
+    raise DeploykitError(
+        f"--tune times forms on the target's own runtime, and deploykit cannot run {target.name} engines here.",
+        "Drop --tune, and the target's cost model chooses the forms.",
+    )

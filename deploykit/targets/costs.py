@@ -44,7 +44,9 @@ class Roofline:
         if node.op_type == "Add" and len(variables(node)) == 2 and any(map(_is_only_read_here, variables(node))):
             return written / self.bandwidth  # The layer before it adds the other operand as it writes.
         if node.op_type == "Concat" and self.fuses_concat:
-            copied = [value for value in operands(node) if not (_can_be_written_in_place(value) and self._is_aligned(value))]
+            copied = [
+                value for value in operands(node) if not (_can_be_written_in_place(value) and self._is_aligned(value))
+            ]
             return self.launch * bool(copied) + 2 * sum(map(_elements, copied)) / self.bandwidth
         if node.op_type in ("Slice", "Split") and self.fuses_concat:
             copied = [value for value in node.outputs if {each.op_type for each in value.consumers()} != {"Concat"}]

@@ -23,6 +23,7 @@ from deploykit.onnxkit.nodes import shape_of, sole_reader
 
 _PATIENCE = 4  # Steps without a new best before the search gives up.
 _MOST_STEPS = 16
+_FORGIVEN = 0.15
 _OFFERS = 3  # The search prices each tensor alone; the driver prices its best few exactly.
 
 
@@ -43,21 +44,18 @@ class Cut:
 @dataclass
 class Search:
     driver: Driver
-    opaque: frozenset[str] = frozenset()  # Operators to treat as non-linear.
-    _substituted: dict[tuple[Region, Region], Region] = field(default_factory=dict)
+    within_blocks: bool = False  # Stop at Slice and Concat, and at any tensor with a second reader.
 
     def region_of(self, value: ir.Value) -> Region | None:
         maker = value.producer()
-        return (
-            None
-            if maker is None or maker.op_type in self.opaque or maker.graph is not self.driver.graph
-            else read(value)
-        )
+        if maker is None or maker.graph is not self.driver.graph or (self.within_blocks and maker.op_type in ROUTING):
+            return None
+        return read(value)
 
     def without(self, cut: Cut, value: ir.Value) -> Cut | None:
         """The cut with one more tensor removed, if every reader can do without it."""
         inner = cut.kept.get(value) or self.region_of(value)
-        if inner is None or value.is_graph_output():
+        if inner is None or value.is_graph_output() or (self.within_blocks and not sole_reader(value)):
             return None
         kept = {other: region for other, region in cut.kept.items() if other is not value}
         for output in (output for reader in value.consumers() for output in reader.outputs):
@@ -68,16 +66,14 @@ class Search:
         for output, region in kept.items():
             if value in region.sources:
                 try:
-                    if (region, inner) not in self._substituted:
-                        self._substituted[region, inner] = region.substitute(value, inner)
+                    kept[output] = self.driver.substituted(region, value, inner)
                 except DeclinedError as reason:
                     self.driver.decline(value, output, reason)
                     return None
-                kept[output] = self._substituted[region, inner]
         return Cut(kept, (*cut.removed, value))
 
     def cheapest(self, value: ir.Value, region: Region) -> tuple[float, int]:
-        """The price and the number of the best spelling. Networks repeat themselves, so most have been priced before."""
+        """The price and the number of the best spelling. Networks repeat themselves, so most are known."""
         prices, outline = self.driver.prices, (shape_of(value), region.outline)
         if outline not in prices:
             prices[outline] = min((self._price(value, each), number) for number, each in enumerate(spellings(region)))
@@ -101,7 +97,7 @@ class Search:
         return self.driver.cost(cut.nodes) - sum(self.cheapest(*pair)[0] for pair in cut.kept.items())
 
     def explore(self, cut: Cut) -> list[Cut]:
-        """Takes the most promising removal again and again, and returns the cuts on the way, best first."""
+        """Takes the most promising removal again and again, and returns the best cuts on the way."""
         path: list[tuple[float, Cut]] = []
         best, since_best = -math.inf, 0
         while since_best < _PATIENCE and len(path) < _MOST_STEPS:
@@ -112,25 +108,27 @@ class Search:
             saving, cut = max(steps, key=lambda pair: pair[0])
             path.append((saving, cut))
             best, since_best = (saving, 0) if saving > best else (best, since_best + 1)
-        return [cut for _, cut in sorted(path, key=lambda pair: -pair[0])]
+        ranked = sorted(path, key=lambda pair: -pair[0])[:_OFFERS]
+        # Alone, a tensor's price misses what its neighbours gain, such as a fused activation. That much is forgiven.
+        return [cut for saving, cut in ranked if saving > max(best, 0) - _FORGIVEN * self.driver.cost(cut.nodes)]
 
     def build(self, cut: Cut, draft: Draft) -> dict[ir.Value, ir.Value]:
         return Writer(draft, {value: self._spelled(value, region) for value, region in cut.kept.items()}).write_all()
 
     def offers(self, node: ir.Node) -> Iterator[Offer]:
         if (region := self.region_of(node.outputs[0])) is not None:
-            for cut in self.explore(Cut({node.outputs[0]: region}))[:_OFFERS]:
+            for cut in self.explore(Cut({node.outputs[0]: region})):
                 yield Offer(_describe(cut), partial(self.build, cut))
 
 
 def merge(node: ir.Node, driver: Driver) -> Iterator[Offer]:
-    """Leaves Slice and Concat where they are, so that a PConv can still be recognised."""
-    return Search(driver, opaque=ROUTING).offers(node)
+    """Goes first, so that each block is one layer before any is mixed with the next, and a PConv is still one."""
+    return Search(driver, within_blocks=True).offers(node)
 
 
 def collapse(node: ir.Node, driver: Driver) -> Iterator[Offer]:
     search, reader = Search(driver), sole_reader(node.outputs[0])
-    if reader is None or search.region_of(reader.outputs[0]) is None or node.op_type in ("Conv", "Gemm"):
+    if reader is None or search.region_of(reader.outputs[0]) is None:
         yield from search.offers(node)  # Otherwise the search from the reader covers this node.
 
 

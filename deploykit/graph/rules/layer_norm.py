@@ -5,14 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.core.target import TargetSpec
 from deploykit.graph.draft import Draft
 from deploykit.graph.driver import Driver, Offer
 from deploykit.onnxkit.nodes import attribute, operands, shape_of
 from deploykit.onnxkit.provenance import origin_of
 
 
-def layer_norm(node: ir.Node, driver: Driver) -> Iterator[Offer]:
-    if node.op_type != "LayerNormalization" or any(value.uses() for value in node.outputs[1:]):
+def layer_norm(target: TargetSpec, node: ir.Node, driver: Driver) -> Iterator[Offer]:
+    lacking = target.operators is not None and node.op_type not in target.operators
+    if node.op_type != "LayerNormalization" or not lacking or any(value.uses() for value in node.outputs[1:]):
         return
     (source, scale, *bias), origin = operands(node), origin_of(node)
     shape = shape_of(source)

@@ -1,0 +1,31 @@
+"""Rewriting time against graph size: `python -m benchmarks.scaling`."""
+
+import time
+
+import torch
+from torch import nn
+
+from deploykit.core.options import SourceOptions
+from deploykit.data.batches import probe
+from deploykit.graph import optimise
+from deploykit.models import C3k2Partial, GhostOneBottleneck, MobileOneBlock
+from deploykit.sources.source import Hints
+from deploykit.sources.tracing import trace
+from deploykit.targets import TARGETS
+
+
+def rewriting_time(stages):
+    """The nodes of a network with so many stages of each efficient block, and the seconds that rewriting it takes."""
+    torch.manual_seed(0)
+    blocks = (lambda: MobileOneBlock(64, 64, 3), lambda: GhostOneBottleneck(64, 96, 64, 1), lambda: C3k2Partial(64, 64))
+    model = nn.Sequential(nn.Conv2d(3, 64, 4, 4), *(block() for _ in range(stages) for block in blocks))
+    source = trace(model, Hints(), SourceOptions(imgsz=128))
+    nodes = sum(node.op_type not in ("Constant", "Identity") for node in source.raw.graph)
+    start = time.perf_counter()
+    optimise(source.raw, [probe(source.inputs, None, 0).feeds], TARGETS["jetpack6"])
+    return nodes, time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    for stages in (12, 24, 48):
+        print("{} nodes: {:.1f} s".format(*rewriting_time(stages)))

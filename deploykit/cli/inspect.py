@@ -1,0 +1,30 @@
+import typer
+
+from deploykit.cli import common
+from deploykit.core.options import InspectOptions, PConvForm
+
+
+def inspect(
+    model: common.Model,
+    target: common.Target = None,
+    pconv: common.PConv = PConvForm.AUTO,
+    code: common.Code = None,
+    arch: common.Arch = None,
+    imgsz: common.Imgsz = None,
+    batch: common.Batch = None,
+    dynamic: common.Dynamic = False,
+    as_json: common.Json = False,
+) -> None:
+    """Show a model's blocks, what would be rewritten, and which targets can run it. Writes nothing."""
+    typed = dict(locals())
+    with common.running(as_json):
+        options = common.options_from(InspectOptions, typed)
+        from deploykit.pipeline.inspect import inspect
+        from deploykit.report import terminal, wording
+
+        result = inspect(model, options, terminal.Bars())
+    terminal.print_notes(result.notes)
+    if as_json:
+        typer.echo(result.model_dump_json(indent=2))
+    else:
+        terminal.print_summary(f"{result.source}, for {result.target}", wording.inspection_rows(result), passed=True)
