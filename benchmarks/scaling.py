@@ -19,13 +19,16 @@ def rewriting_time(stages):
     torch.manual_seed(0)
     blocks = (lambda: MobileOneBlock(64, 64, 3), lambda: GhostOneBottleneck(64, 96, 64, 1), lambda: C3k2Partial(64, 64))
     model = nn.Sequential(nn.Conv2d(3, 64, 4, 4), *(block() for _ in range(stages) for block in blocks))
+    for parameter in (*model.parameters(), *model.buffers()):
+        if parameter.is_floating_point():  # Equal tensors would be stored once, as trained ones never are.
+            parameter.data += torch.rand_like(parameter) / 100
     source = trace(model, Hints(), SourceOptions(imgsz=128))
-    nodes = sum(node.op_type not in ("Constant", "Identity") for node in source.raw.graph)
+    nodes = sum(node.op_type != "Constant" for node in source.raw.graph)
     start = time.perf_counter()
     optimise(source.raw, [probe(source.inputs, None, 0).feeds], TARGETS["jetpack6"])
     return nodes, time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    for stages in (12, 24, 48):
+    for stages in (24, 48, 97):
         print("{} nodes: {:.1f} s".format(*rewriting_time(stages)))

@@ -62,6 +62,8 @@ class Block(Record):
     name: str
     channels: int
     convolved: tuple[int, int]
+    join: str  # The traced graph's tensor that holds the convolved and the passed-through channels,
+    joined_at: int  # and where in it the convolved ones start.
     form: PConvForm = PConvForm.SLICED
     convolutions: tuple[str, ...] = ()  # The nodes that now do its spatial work.
 

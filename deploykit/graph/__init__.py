@@ -15,6 +15,7 @@ from deploykit.graph import pconv
 from deploykit.graph.assignments import find_assignments
 from deploykit.graph.driver import Driver
 from deploykit.graph.explicit import make_explicit
+from deploykit.graph.reading import forget
 from deploykit.graph.rules.align_channels import align_channels
 from deploykit.graph.rules.collapse import collapse, merge
 from deploykit.graph.rules.dead_channels import dead_channels
@@ -55,7 +56,7 @@ def optimise(
     # onnxsim's time grows with the square of the weights' number, so it waits until the plain branches are merged.
     model = tidied(raw, feeds[0])
     first = Driver(model.graph, target.cost)
-    first.run(merge)
+    first.sweep(model.graph, merge)
     model = simplified(model, feeds[0])
     driver = Driver(model.graph, target.cost, prices=first.prices, applied=first.applied)
     if assignments := find_assignments(model, feeds):
@@ -63,10 +64,9 @@ def optimise(
         driver.run(partial(slice_assignment, assignments))
     driver.run(merge)
 
-    matches = pconv.recognise(model.graph)
+    matches = {match.concat: match for match in pconv.recognise(model.graph)}
     if form is not PConvForm.AUTO:
-        for match in matches:
-            driver.take_best(pconv_in_form(match, form, driver))
+        driver.sweep(matches, partial(pconv_in_form, matches, form))
     driver.referee = referee
     driver.run(dead_channels)
     # Aligning comes first as well, or `collapse` would take apart each Concat that it could have made cheap.
@@ -75,7 +75,7 @@ def optimise(
     driver.run(collapse, distribute_activation, split_convolution, join_siblings, expectation)
     driver.run(partial(layer_norm, target))
     driver.run(align)
-    model = tidied(model, feeds[0])
+    forget(model.graph)
     make_explicit(model.graph)
 
     surviving = {value.name for node in model.graph for value in node.outputs}
@@ -83,7 +83,7 @@ def optimise(
     return model, Rewrites(
         applied=dict(driver.applied),
         declined=tuple(dict.fromkeys(why for tensor, why in driver.declined.items() if tensor in surviving)),
-        blocks=tuple(pconv.describe(match.block, marked[match.block.name]) for match in matches),
+        blocks=tuple(pconv.describe(match.block, marked[match.block.name]) for match in matches.values()),
     )
 
 

@@ -107,20 +107,23 @@ class Driver:
 
     def run(self, *rules: Rule) -> None:
         """Sweeps until no rule has anything to add."""
-        self.graph.sort()
         pending = list(self.graph)
         for _ in range(_MOST_TIMED_SWEEPS) if self.referee else count():
-            changed: set[ir.Node] = set()
-            for node in pending:
-                for rule in rules:
-                    if node.graph is not None:
-                        changed.update(self.take_best(rule(node, self)))
-            if not changed:
+            if not (near := _within_reach(self.sweep(pending, *rules))):
                 break
-            self.graph.sort()
-            near = _within_reach(changed)
             pending = [node for node in self.graph if node in near]
-        drop_unused_constants(self.graph)
+
+    def sweep(self, nodes: Iterable[ir.Node], *rules: Rule) -> set[ir.Node]:
+        """Gives each rule one try at each node, and returns the nodes that this made or rewired."""
+        changed: set[ir.Node] = set()
+        for node in list(nodes):
+            for rule in rules:
+                if node.graph is not None:
+                    changed.update(self.take_best(rule(node, self)))
+        if changed:
+            self.graph.sort()
+            drop_unused_constants(self.graph)
+        return changed
 
     def take_best(self, offers: Iterable[Offer]) -> Sequence[ir.Node]:
         """Commits the best of these, if it is worth it, and returns the nodes that this made or rewired."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import onnx_ir as ir
 
@@ -52,7 +52,13 @@ def recognise(graph: ir.Graph) -> list[Match]:
         if tiles and all(term.source is convolved.source for term in passed):
             name = unused_name((origin_of(conv) | origin_of(concat)).module or label(conv), matches)
             set_origin(conv, origin_of(conv) | Origin(pconvs=frozenset({name})))
-            block = Block(name=name, channels=channels, convolved=(convolved.read.start, convolved.read.stop))
+            block = Block(
+                name=name,
+                channels=channels,
+                convolved=(convolved.read.start, convolved.read.stop),
+                join=name_of(concat.outputs[0]),
+                joined_at=sum(len(channels_of(piece)) for piece in takewhile(channel_slice, operands(concat))),
+            )
             matches[name] = Match(block, conv, concat)
     return list(matches.values())
 

@@ -34,6 +34,14 @@ def read(value: ir.Value) -> Region | None:
     return region  # type: ignore[no-any-return]
 
 
+def forget(graph: ir.Graph) -> None:
+    """Thaws every node, and frees the regions that were read, which hold each kernel in float64."""
+    for node in graph:
+        node.meta.pop(FROZEN, None)
+        for value in node.outputs:
+            value.meta.pop(_REGION, None)
+
+
 def channel_slice(value: ir.Value) -> Term | None:
     """The tensor and the channels that `value` is a plain slice of, if it is one."""
     region = read(value) if made_by(value, "Slice", "Split", "Gather") else None

@@ -1,5 +1,6 @@
 """Constant folding and general clean-up, by onnxsim."""
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxsim
@@ -8,6 +9,7 @@ from onnx_ir.passes import common
 from deploykit.core.record import Tensors
 from deploykit.onnxkit import files, provenance
 from deploykit.onnxkit.activations import mark_activations
+from deploykit.onnxkit.nodes import add_constant, constant, variables
 from deploykit.onnxkit.session import annotate_shapes
 
 # Merging layers is left to our own rules, which work in float64 and keep track of names and origins.
@@ -26,7 +28,9 @@ _SKIPPED = [
 
 def tidied(model: ir.Model, feeds: Tensors) -> ir.Model:
     """A copy in which every constant is an initializer, and every tensor has the shape that `feeds` gives it."""
-    return _prepared(files.to_proto(model), model, feeds)
+    copy = model.clone()
+    _gather_constants(copy)
+    return _prepared(files.to_proto(copy), model, feeds)
 
 
 def simplified(model: ir.Model, feeds: Tensors) -> ir.Model:
@@ -36,12 +40,23 @@ def simplified(model: ir.Model, feeds: Tensors) -> ir.Model:
     return _prepared(proto, model, feeds)
 
 
+def _gather_constants(model: ir.Model) -> None:
+    """A trace has several nodes for each bound of each Slice. They outnumber the layers, and would slow all else."""
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.IdentityEliminationPass()(model)
+    for node in model.graph:
+        scalar = constant(node, 0) if node.op_type == "Unsqueeze" and not variables(node) else None
+        if scalar is not None and (axes := constant(node, 1)) is not None and not node.outputs[0].is_graph_output():
+            vector = add_constant(model.graph, np.expand_dims(scalar, tuple(axes)), f"{node.name}/constant")
+            node.outputs[0].replace_all_uses_with(vector)
+    common.RemoveUnusedNodesPass()(model)
+    common.DeduplicateInitializersPass(size_limit=4)(model)
+
+
 def _prepared(proto: onnx.ModelProto, earlier: ir.Model, feeds: Tensors) -> ir.Model:
     del proto.metadata_props[:]
     model = files.from_proto(proto)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    common.IdentityEliminationPass()(model)
-    common.RemoveUnusedNodesPass()(model)
     provenance.restore(model.graph, earlier.graph)
     annotate_shapes(model, feeds)
     mark_activations(model.graph)

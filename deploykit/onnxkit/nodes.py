@@ -41,9 +41,10 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
     """The static shape, or else the one that `annotate_shapes` measured."""
-    if MEASURED_SHAPE not in value.meta:
-        value.meta[MEASURED_SHAPE] = value.shape.numpy() if value.shape is not None and value.shape.is_static() else ()
-    shape: tuple[int, ...] = value.meta[MEASURED_SHAPE]
+    shape: tuple[int, ...] | None = value.meta.data.get(MEASURED_SHAPE)
+    if shape is None:
+        shape = value.shape.numpy() if value.shape is not None and value.shape.is_static() else ()
+        value.meta[MEASURED_SHAPE] = shape
     return shape
 
 

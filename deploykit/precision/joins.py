@@ -22,9 +22,9 @@ def convolved_channels(graph: ir.Graph, blocks: Iterable[Block]) -> dict[ir.Valu
     for node in graph:
         for output in node.outputs:
             if block := block_of.get(name_of(node)):
-                channel = np.array(channels_of(output))
+                channel = np.array(channels_of(output)) - block.joined_at
                 whole = block.form in (PConvForm.DENSE, PConvForm.GROUPED) and len(channel) == block.channels
-                masks[output] = (channel >= block.convolved[0]) & (channel < block.convolved[1]) | (not whole)
+                masks[output] = (channel >= 0) & (channel < len(range(*block.convolved))) | (not whole)
             elif moves_int8(node) and (held := [value for value in data_inputs(node) if value in masks]):
                 region = read(output)
                 mask = masks[output] = np.zeros(len(channels_of(output)), bool) if region else masks[held[0]]

@@ -16,11 +16,11 @@ from deploykit.targets.tensorrt import operators
 
 # An Orin Nano in FP16, derated from its data sheet. No board has been timed against these constants.
 _ORIN = Roofline(
-    launch=4.5,
+    launch=5,
     dense_rate=2e6,
     grouped_rate=5e5,
     depthwise_rate=1.5e5,
-    bandwidth=2.5e4,
+    bandwidth=2.2e4,
     busy_outputs=8192,
     softmax_row=0.002,
     alignment=8,

@@ -8,7 +8,7 @@ back, so it looks a few steps past a loss.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 import onnx_ir as ir
@@ -21,7 +21,7 @@ from deploykit.graph.region import Region
 from deploykit.graph.writing import Spelling, Writer, spellings
 from deploykit.onnxkit.nodes import shape_of, sole_reader
 
-_PATIENCE = 4  # Steps without a new best before the search gives up.
+_PATIENCE = 3  # Steps without a new best before the search gives up.
 _MOST_STEPS = 16
 _FORGIVEN = 0.15
 _OFFERS = 3  # The search prices each tensor alone; the driver prices its best few exactly.
@@ -34,7 +34,7 @@ class Cut:
     kept: dict[ir.Value, Region]
     removed: tuple[ir.Value, ...] = ()
 
-    @property
+    @cached_property
     def nodes(self) -> list[ir.Node]:
         makers = dict.fromkeys(value.producer() for value in (*self.kept, *self.removed))
         gone = {*self.kept, *self.removed}
@@ -45,6 +45,7 @@ class Cut:
 class Search:
     driver: Driver
     within_blocks: bool = False  # Stop at Slice and Concat, and at any tensor with a second reader.
+    _costs: dict[ir.Node, float] = field(default_factory=dict)
 
     def region_of(self, value: ir.Value) -> Region | None:
         maker = value.producer()
@@ -93,8 +94,12 @@ class Search:
         finally:
             draft.discard()
 
+    def _present_cost(self, cut: Cut) -> float:
+        self._costs |= {node: self.driver.cost([node]) for node in cut.nodes if node not in self._costs}
+        return sum(self._costs[node] for node in cut.nodes)
+
     def saving(self, cut: Cut) -> float:
-        return self.driver.cost(cut.nodes) - sum(self.cheapest(*pair)[0] for pair in cut.kept.items())
+        return self._present_cost(cut) - sum(self.cheapest(*pair)[0] for pair in cut.kept.items())
 
     def explore(self, cut: Cut) -> list[Cut]:
         """Takes the most promising removal again and again, and returns the best cuts on the way."""
@@ -110,7 +115,7 @@ class Search:
             best, since_best = (saving, 0) if saving > best else (best, since_best + 1)
         ranked = sorted(path, key=lambda pair: -pair[0])[:_OFFERS]
         # Alone, a tensor's price misses what its neighbours gain, such as a fused activation. That much is forgiven.
-        return [cut for saving, cut in ranked if saving > max(best, 0) - _FORGIVEN * self.driver.cost(cut.nodes)]
+        return [cut for saving, cut in ranked if saving > max(best, 0) - _FORGIVEN * self._present_cost(cut)]
 
     def build(self, cut: Cut, draft: Draft) -> dict[ir.Value, ir.Value]:
         return Writer(draft, {value: self._spelled(value, region) for value, region in cut.kept.items()}).write_all()

@@ -1,6 +1,6 @@
 """Writes a PConv in the form that `--pconv` names, whatever it costs. Left to itself, `collapse` picks the form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -19,10 +19,10 @@ from deploykit.onnxkit.nodes import made_by, operands, sole_reader
 from deploykit.onnxkit.provenance import Origin, origin_of
 
 
-def pconv_in_form(match: Match, form: PConvForm, driver: Driver) -> Iterator[Offer]:
+def pconv_in_form(matches: Mapping[ir.Node, Match], form: PConvForm, node: ir.Node, driver: Driver) -> Iterator[Offer]:
     search = Search(driver)
-    if match.concat.graph is None or (found := _whole_block(search, match)) is None:
-        return  # Folding the block before this one took it along.
+    if (found := _whole_block(search, matches[node])) is None:
+        return
     cut, root, source = found
     spelled = dict(cut.kept)
     if form is PConvForm.FOLDED:
@@ -34,9 +34,9 @@ def pconv_in_form(match: Match, form: PConvForm, driver: Driver) -> Iterator[Off
 
     def build(draft: Draft) -> dict[ir.Value, ir.Value]:
         written = Writer(draft, {value: Spelling(region) for value, region in spelled.items()}).write_all()
-        for node in draft.nodes:
-            routes = form is not PConvForm.FOLDED and node.op_type in ("Slice", "Concat")
-            node.meta[FROZEN] = routes or bool(origin_of(node).pconvs)
+        for made in draft.nodes:
+            routes = form is not PConvForm.FOLDED and made.op_type in ("Slice", "Concat")
+            made.meta[FROZEN] = routes or bool(origin_of(made).pconvs)
         return {value: new for value, new in written.items() if value is not source}
 
     yield Offer(f"PConv written {form}", build, required=True)
