@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from deploykit.core.errors import DeploykitError
 
 if TYPE_CHECKING:
-    from deploykit.core.results import BuildResult, ExportResult, Inspection, Parity
+    from deploykit.core.results import BuildResult, CheckResult, ExportResult, Inspection
 
 __all__ = ["DeploykitError", "build", "check", "export", "inspect"]
 
@@ -25,11 +25,13 @@ def export(model: str | PathLike[str], **options: Any) -> "ExportResult":
     return export(Path(model), validated(ExportOptions, options))
 
 
-def check(bundle: str | PathLike[str]) -> "Parity":
-    """Compares a bundle's graphs with its stored samples."""
-    from deploykit.pipeline.check import check_bundle
+def check(first: str | PathLike[str], second: str | PathLike[str] | None = None, **options: Any) -> "CheckResult":
+    """Compares a bundle with its stored samples; or a model with a bundle or an ONNX file, in that order."""
+    from deploykit.core.options import CheckOptions
+    from deploykit.core.validation import validated
+    from deploykit.pipeline.check import check
 
-    return check_bundle(Path(bundle))
+    return check(Path(first), None if second is None else Path(second), validated(CheckOptions, options))
 
 
 def build(bundle: str | PathLike[str], **options: Any) -> "BuildResult":

@@ -54,7 +54,7 @@ def bundle(demo_export):
 
 @pytest.fixture(scope="session")
 def few_images(tmp_path_factory):
-    """A quarter of the demo's dataset, for tests of anything but accuracy."""
+    """An eighth of the demo's dataset, for tests of anything but accuracy."""
     root = tmp_path_factory.mktemp("data") / "few"
-    shutil.copytree(DEMO_DATA, root, ignore=lambda _, names: [n for n in names if n[:3].isdigit() and int(n[:3]) >= 32])
+    shutil.copytree(DEMO_DATA, root, ignore=lambda _, names: [n for n in names if n[:3].isdigit() and int(n[:3]) >= 16])
     return root

@@ -1,5 +1,7 @@
 """Small steps that many tests take."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import nn
@@ -55,4 +57,4 @@ def operators(model):
 
 def save_checkpoint(path, model, size=32, **fields):
     torch.save({"model": model.eval(), "train_args": {"imgsz": size}} | fields, path)
-    return path
+    return Path(path)

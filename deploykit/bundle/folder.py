@@ -53,7 +53,7 @@ def replace_folder(folder: Path, files: Mapping[str, bytes], outdated: Collectio
     """Afterwards `folder` holds `files`, and whatever it held before that is not `outdated`."""
     folder = folder.resolve()
     staged, earlier = _beside(folder, uuid.uuid4().hex), _beside(folder, "earlier")
-    dropped = {folder / name for name in (*files, *outdated)}
+    dropped = {folder / name for name in [*map(Path, files), *outdated]}
 
     def not_carried_over(parent: str, names: list[str]) -> list[str]:
         return [name for name in names if Path(parent, name) in dropped]

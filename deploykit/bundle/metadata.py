@@ -19,7 +19,7 @@ def describe(model: ir.Model, signature: Signature) -> None:
             "channels": channels,
             "imgsz": size,
             "names": dict(enumerate(signature.names)),
-            "end2end": False,
+            "end2end": signature.part("labels") is not None,
             "args": {"dynamic": bool(port.dynamic_axes), "nms": False},
         }
         model.metadata_props.update({key: str(value) for key, value in fields.items()})

@@ -1,7 +1,6 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from deploykit.cli import common
@@ -21,7 +20,4 @@ def build(
         from deploykit.report import terminal, wording
 
         result = build(bundle, BuildOptions(compute_capability=compute_capability), terminal.Bars())
-    if as_json:
-        typer.echo(result.model_dump_json(indent=2))
-    else:
-        terminal.print_summary(str(bundle), wording.build_rows(result), passed=True)
+    common.show(result, str(bundle), wording.build_rows(result), as_json=as_json)

@@ -1,23 +1,52 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-from typer import Argument
+from typer import Argument, Option
 
 from deploykit.cli import common
+from deploykit.core.options import CheckOptions
 
 
 def check(
-    bundle: Annotated[Path, Argument(help="The folder that export wrote.")], as_json: common.Json = False
+    model: Annotated[
+        Path, Argument(help="A checkpoint or an ONNX file; or a bundle, to check against its own samples.")
+    ],
+    exported: Annotated[Path | None, Argument(help="A bundle, or an ONNX file from any exporter.")] = None,
+    data: common.Data = None,
+    max_drop: common.MaxDrop = None,
+    min_score: Annotated[float | None, Option(metavar="POINTS", help="The worst score that passes.")] = None,
+    atol: Annotated[float | None, Option(help="Hold each value to atol + rtol * |reference| instead.")] = None,
+    rtol: Annotated[float | None, Option(help="See --atol.")] = None,
+    conf: common.Conf = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    markdown: Annotated[Path | None, Option(metavar="FILE", help="Write a summary for a pull request.")] = None,
+    report: Annotated[Path | None, Option(metavar="FILE", help="Write the HTML report.")] = None,
+    code: common.Code = None,
+    arch: common.Arch = None,
+    task: common.Task = None,
+    imgsz: common.Imgsz = None,
+    batch: common.Batch = None,
+    dynamic: common.Dynamic = False,
+    mean: common.Mean = None,
+    std: common.Std = None,
+    bgr: common.Bgr = None,
+    resize: common.ResizeMode = None,
+    seed: common.Seed = 0,
+    as_json: common.Json = False,
 ) -> None:
-    """Compare a bundle's graphs with its stored samples."""
+    """The parity gate: does an export still compute what the model does?"""
+    typed = dict(locals())
     with common.running(as_json):
-        from deploykit.pipeline.check import check_bundle
+        options = common.options_from(CheckOptions, typed)
+        from deploykit.pipeline.check import check
         from deploykit.report import terminal, wording
 
-        parity = check_bundle(bundle)
-    if as_json:
-        typer.echo(parity.model_dump_json(indent=2))
-    else:
-        terminal.print_summary(str(bundle), wording.parity_rows(parity), passed=parity.passed)
-    raise typer.Exit(0 if parity.passed else common.GATE_FAILED)
+        result = check(model, exported, options, terminal.Bars())
+    common.show(
+        result,
+        wording.check_headline(result),
+        wording.parity_rows(result.parity),
+        result.notes,
+        as_json=as_json,
+        passed=result.parity.passed,
+    )

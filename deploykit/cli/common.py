@@ -3,17 +3,20 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer import Argument, Option
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import PConvForm, Resize, TaskName
+
+if TYPE_CHECKING:
+    from deploykit.core.record import Record
 
 T = TypeVar("T")
 GATE_FAILED, BAD_INPUT = 1, 2
@@ -35,8 +38,12 @@ Mean = Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from pixel
 Std = Annotated[str | None, Option(metavar="R,G,B", help="Divides them afterwards.")]
 Bgr = Annotated[bool | None, Option("--bgr/--rgb", help="The channel order that the model reads.", show_default=False)]
 ResizeMode = Annotated[Resize | None, Option(help="How images are brought to the input size.")]
-Data = Annotated[Path | None, Option(metavar="PATH", help="A data.yaml, class folders, or a folder of images.")]
+Data = Annotated[
+    Path | None, Option(metavar="PATH", help="A data.yaml, class folders, images, a video or a WFLW list.")
+]
 MaxDrop = Annotated[float | None, Option(metavar="POINTS", help="The accuracy that may be lost, if not 1 point.")]
+Conf = Annotated[float | None, Option(metavar="P", help="The score from which you use a detection, if not 0.25.")]
+Seed = Annotated[int, Option(metavar="N", help="Draws other images and probes.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -78,3 +85,22 @@ def running(as_json: bool) -> Iterator[None]:
         if as_json:
             typer.echo(json.dumps({"error": error.cause, "remedy": error.remedy}))
         raise typer.Exit(BAD_INPUT) from None
+
+
+def show(
+    result: "Record",
+    title: str,
+    rows: Iterable[tuple[str, str]],
+    notes: Iterable[str] = (),
+    *,
+    as_json: bool,
+    passed: bool = True,
+) -> None:
+    from deploykit.report import terminal
+
+    terminal.print_notes(notes)
+    if as_json:
+        typer.echo(result.model_dump_json(indent=2))
+    else:
+        terminal.print_summary(title, rows, passed=passed)
+    raise typer.Exit(0 if passed else GATE_FAILED)

@@ -1,11 +1,10 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Option
 
 from deploykit.cli import common
-from deploykit.core.options import DEFAULT_CONF, ExportOptions, PConvForm, Precision
+from deploykit.core.options import ExportOptions, PConvForm, Precision
 
 
 def export(
@@ -22,7 +21,7 @@ def export(
     data: common.Data = None,
     calib: Annotated[Path | None, Option(metavar="PATH", help="Other images to calibrate on.")] = None,
     max_drop: common.MaxDrop = None,
-    conf: Annotated[float, Option(metavar="P", help="The score from which you use a detection.")] = DEFAULT_CONF,
+    conf: common.Conf = None,
     keep_float: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Modules to keep out of INT8. Repeatable.")
     ] = None,
@@ -38,6 +37,7 @@ def export(
     std: common.Std = None,
     bgr: common.Bgr = None,
     resize: common.ResizeMode = None,
+    seed: common.Seed = 0,
     as_json: common.Json = False,
 ) -> None:
     """Rewrite, quantise and verify a model, and write its bundle."""
@@ -48,10 +48,5 @@ def export(
         from deploykit.report import terminal, wording
 
         result = export(model, options, terminal.Bars())
-    terminal.print_notes(result.notes)
-    if as_json:
-        typer.echo(result.model_dump_json(indent=2))
-    else:
-        rows = (*wording.export_rows(result), *wording.next_rows(result))
-        terminal.print_summary(wording.headline(result), rows, passed=result.parity.passed)
-    raise typer.Exit(0 if result.parity.passed else common.GATE_FAILED)
+    rows = (*wording.export_rows(result), *wording.next_rows(result))
+    common.show(result, wording.headline(result), rows, result.notes, as_json=as_json, passed=result.parity.passed)

@@ -1,5 +1,3 @@
-import typer
-
 from deploykit.cli import common
 from deploykit.core.options import InspectOptions, PConvForm
 
@@ -23,8 +21,5 @@ def inspect(
         from deploykit.report import terminal, wording
 
         result = inspect(model, options, terminal.Bars())
-    terminal.print_notes(result.notes)
-    if as_json:
-        typer.echo(result.model_dump_json(indent=2))
-    else:
-        terminal.print_summary(f"{result.source}, for {result.target}", wording.inspection_rows(result), passed=True)
+    title = f"{result.source}, for {result.target}"
+    common.show(result, title, wording.inspection_rows(result), result.notes, as_json=as_json)

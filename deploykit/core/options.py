@@ -1,7 +1,7 @@
 """What a user can ask for. Free of heavy imports, so that `--help` is quick."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum
 from pathlib import Path
 
@@ -81,17 +81,63 @@ class InspectOptions(SourceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions(InspectOptions):
+class Limits:
+    """The user's own, in place of those that go with a precision and a task."""
+
+    max_drop: float | None = None
+    min_score: float | None = None
+    atol: float | None = None
+    rtol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not value >= 0:
+                raise DeploykitError(f"--{name.replace('_', '-')} is {value}.", "Give 0 or more.")
+
+    @property
+    def elementwise(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOptions(SourceOptions):
+    data: Path | None = None
+    max_drop: float | None = None
+    conf: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.conf is not None and not 0 < self.conf < 1:
+            raise DeploykitError(f"--conf {self.conf} is not a probability.", "Give a value between 0 and 1.")
+        if self.seed < 0:
+            raise DeploykitError(f"--seed is {self.seed}.", "Give 0 or more.")
+        _ = self.limits  # They check themselves.
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**{field.name: getattr(self, field.name, None) for field in fields(Limits)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(GateOptions):
+    min_score: float | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    junit: Path | None = None
+    markdown: Path | None = None
+    report: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(InspectOptions, GateOptions):
     output: Path | None = None
     precision: Precision | None = None
     fp16_pconv: bool = False
     int8_head: bool = False
     keep_float: Sequence[str] = ()
     tune: bool = False
-    data: Path | None = None
     calib: Path | None = None
-    max_drop: float | None = None
-    conf: float = DEFAULT_CONF
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,12 +145,6 @@ class ExportOptions(InspectOptions):
             raise DeploykitError(
                 f"--fp16-pconv and --int8-head mean INT8, which contradicts --precision {self.precision}.",
                 "Drop one of the two.",
-            )
-        if not 0 < self.conf < 1:
-            raise DeploykitError(f"--conf {self.conf} is not a probability.", "Give a value between 0 and 1.")
-        if self.max_drop is not None and not self.max_drop >= 0:
-            raise DeploykitError(
-                f"--max-drop {self.max_drop} is not a loss.", "Give the points you can lose, such as 1."
             )
 
     def precision_or(self, default: Precision) -> Precision:

@@ -35,25 +35,50 @@ class Accuracy(Record):
     """The task's metric on labelled images, in points."""
 
     metric: str
+    protocol: str
     images: int
     reference: float
     exported: float
     drop_interval: tuple[float, float]  # Paired 95% bootstrap.
     max_drop: float
+    by_class: list[tuple[str, float, float]]  # Its name, the reference's score and the export's.
+
+
+class Divergence(Record):
+    """The first module whose output departs, with the relative RMS error going in and coming out, if it ran."""
+
+    module: str
+    error_before: float | None
+    error_after: float | None
+
+
+class LayerError(Record):
+    module: str
+    error: float
+    meaning: str
 
 
 class Parity(Record):
     verdict: Verdict
+    precision: Precision  # As read from the graph.
     runtime: str
     images: int
     checks: tuple[Check, ...]
-    agreement: dict[str, float] = {}  # How far the decoded results differ.
-    accuracy: Accuracy | None = None
+    agreement: dict[str, float]  # How far the decoded results differ.
+    accuracy: Accuracy | None
+    divergence: Divergence | None
+    worst_layers: tuple[LayerError, ...]
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
         return self.verdict is not Verdict.FAILED
+
+
+class CheckResult(Record):
+    subject: str
+    parity: Parity
+    notes: tuple[str, ...]
 
 
 class Block(Record):

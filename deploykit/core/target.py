@@ -20,6 +20,9 @@ class CostModel(Protocol):
     def __call__(self, nodes: Collection["ir.Node"], /) -> float:
         """The microseconds that these nodes take, where they stand in their graph."""
 
+    def with_fp16_pconv(self) -> "CostModel":
+        """The costs when the PConvs alone miss out on INT8."""
+
     def int8_saving(self, conv: "ir.Node", /) -> float:
         """The microseconds that a convolution is quicker in INT8."""
 

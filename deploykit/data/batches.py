@@ -12,7 +12,7 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array, Tensors
 from deploykit.core.signature import Port, Preprocessing, Signature
 from deploykit.data.dataset import Dataset
-from deploykit.data.preprocess import Placement, fit, normalise, read_image
+from deploykit.data.preprocess import Placement, fit, normalise
 from deploykit.data.yolo import label_file, read_boxes
 
 
@@ -20,7 +20,7 @@ from deploykit.data.yolo import label_file, read_boxes
 class Batch:
     feeds: Tensors
     images: int = 0  # The leading rows that are real images. Repeats fill the last batch, and a probe has none.
-    labels: Sequence[Array] = ()  # For each image a class index, or rows of class, x1, y1, x2, y2 in input pixels.
+    labels: Sequence[Array] = ()  # For each image a class, or points, or rows of class and corners, in pixels.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class ImageSet:
 
     def _read(self) -> Iterator[tuple[str, Array]]:
         for file in self.files:
-            if (image := read_image(file)) is None:
+            if (image := self.dataset.read(file)) is None:
                 self.unreadable.add(file)
             else:
                 yield file, image
@@ -67,6 +67,8 @@ class ImageSet:
             )
 
     def _label(self, file: str, placement: Placement) -> Array:
+        if self.dataset.points:
+            return np.asarray(self.dataset.points[file] * placement[2:] + placement[:2])
         if self.dataset.has_class_folders:
             # A model that knows the folders' names may number them in its own order.
             names = self.signature.names if set(self.dataset.names) <= set(self.signature.names) else self.dataset.names
@@ -93,3 +95,14 @@ def probe(inputs: Sequence[Port], how: Preprocessing | None, seed: int) -> Batch
         return normalise(frames, port.shape[1], how or Preprocessing())
 
     return Batch({port.name: np.asarray(values(port), port.dtype) for port in inputs})
+
+
+def probes(signature: Signature, seed: int = 0) -> list[Batch]:
+    """Two inputs. The second has another shape, where the model is dynamic."""
+    shapes = (signature.inputs, [port.grown(signature.stride) for port in signature.inputs])
+    return [probe(ports, signature.preprocessing, 2 * seed + index) for index, ports in enumerate(shapes)]
+
+
+def one_of_each_shape(signature: Signature) -> list[Tensors]:
+    dynamic = any(port.dynamic_axes for port in signature.inputs)
+    return [batch.feeds for batch in probes(signature)[: 1 + dynamic]]

@@ -1,13 +1,16 @@
 """A dataset is two lists of image files. Nothing is opened until it is drawn."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from deploykit.core.errors import DeploykitError
+from deploykit.core.record import Array
+from deploykit.data.preprocess import read_image
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+_SPLIT_NAMES = (("train",), ("val", "valid", "validation", "test"))
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,15 @@ class Dataset:
     names: tuple[str, ...] = ()
     has_boxes: bool = False  # Each image has a YOLO label file, or else is background.
     has_class_folders: bool = False  # Each image lies in a folder named after its class.
+    points: Mapping[str, Array] = field(default_factory=dict)  # The landmarks of each, as fractions of it.
+    read: Callable[[str], Array | None] = read_image  # An item may also be a face in an image, or a frame.
+
+
+def text_lines(file: Path) -> list[str]:
+    try:
+        return file.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise DeploykitError(f"{file} is not UTF-8 text.", "Save it again as UTF-8.") from error
 
 
 def is_image(name: str) -> bool:
@@ -45,6 +57,3 @@ def read_folder(root: Path) -> Dataset:
     names = tuple(sorted({parent.name for parent in parents}))
     by_class = len(names) > 1 and all(parent.parent in folders for parent in parents)
     return Dataset(root, train, val[0] if val else (), names if by_class else (), has_class_folders=by_class)
-
-
-_SPLIT_NAMES = (("train",), ("val", "valid", "validation", "test"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from deploykit.data.dataset import Dataset
 from deploykit.data.yolo import read_boxes
 
-CALIBRATION_IMAGES, SEARCH_IMAGES, JUDGE_IMAGES = 256, 128, 1000
+CALIBRATION_IMAGES, SEARCH_IMAGES, JUDGE_IMAGES = 192, 128, 1000
 _SPARE = 4  # Labels are read for this many candidates an image drawn, so a huge dataset costs no more.
 
 
@@ -21,16 +21,16 @@ class Draw:
     judge: Sequence[str]
 
 
-def across_classes(dataset: Dataset, images: Sequence[str], count: int) -> list[str]:
+def across_classes(dataset: Dataset, images: Sequence[str], count: int, seed: int) -> list[str]:
     """Up to `count` images, in an order whose every prefix covers the classes as evenly as it can."""
     by_class = defaultdict(list)
-    for image in random.Random(0).sample(images, min(len(images), count * _SPARE)):
+    for image in random.Random(seed).sample(images, min(len(images), count * _SPARE)):
         classes = read_boxes(image)[:1, 0].tolist() if dataset.has_boxes else [Path(image).parent]
         by_class[tuple(classes)].append(image)
     return [image for image in chain.from_iterable(zip_longest(*by_class.values())) if image][:count]
 
 
-def draw(dataset: Dataset, *, hold_back: bool, avoiding: Collection[str] = ()) -> Draw:
+def draw(dataset: Dataset, *, seed: int, hold_back: bool, avoiding: Collection[str] = ()) -> Draw:
     """Without a `val` split, `hold_back` keeps a third of the images for judging; otherwise all of them judge.
 
     `avoiding` holds images that judge elsewhere, and so may not calibrate.
@@ -39,12 +39,12 @@ def draw(dataset: Dataset, *, hold_back: bool, avoiding: Collection[str] = ()) -
     if not val or list(val) == list(train):
         val = train
         if hold_back and len(train) > 1:
-            shuffled = random.Random(0).sample(train, len(train))
+            shuffled = random.Random(seed).sample(train, len(train))
             held = max(len(train) // 3, 1)
             val, train = shuffled[:held], shuffled[held:]
-    pool = across_classes(dataset, train, CALIBRATION_IMAGES + SEARCH_IMAGES)
+    pool = across_classes(dataset, train, CALIBRATION_IMAGES + SEARCH_IMAGES, seed)
     judged = {Path(image).resolve() for image in avoiding}
     pool = [image for image in pool if not judged or Path(image).resolve() not in judged] or pool
     # A plain sample, since balancing the classes would bias the score.
-    judge = random.Random(0).sample(val, min(len(val), JUDGE_IMAGES))
-    return Draw(pool[:CALIBRATION_IMAGES], pool[::-1][:SEARCH_IMAGES], across_classes(dataset, judge, len(judge)))
+    judge = random.Random(seed).sample(val, min(len(val), JUDGE_IMAGES))
+    return Draw(pool[:CALIBRATION_IMAGES], pool[::-1][:SEARCH_IMAGES], across_classes(dataset, judge, len(judge), seed))

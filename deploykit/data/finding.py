@@ -4,6 +4,8 @@ from pathlib import Path
 
 from deploykit.core.errors import DeploykitError
 from deploykit.data.dataset import Dataset, is_image, read_folder
+from deploykit.data.video import VIDEO_SUFFIXES, read_video
+from deploykit.data.wflw import read_list
 from deploykit.data.yolo import read_yaml
 
 DEFAULT_FOLDER = Path("calibration")
@@ -12,6 +14,10 @@ DEFAULT_FOLDER = Path("calibration")
 def open_dataset(path: Path) -> Dataset:
     if not path.exists():
         raise DeploykitError(f"The dataset {path} does not exist.", "Name a data.yaml or a folder of images.")
+    if path.is_file() and path.suffix.lower() in VIDEO_SUFFIXES:
+        return read_video(path)
+    if path.is_file() and path.suffix.lower() == ".txt":
+        return read_list(path)
     description = path / "data.yaml" if path.is_dir() else path
     return read_yaml(description) if description.is_file() else read_folder(path)
 

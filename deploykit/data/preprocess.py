@@ -53,3 +53,9 @@ def normalise(frames: Array, channels: int, how: Preprocessing) -> Array:
     values -= np.array(how.mean, np.float32)[:, None, None]
     values /= np.array(how.std, np.float32)[:, None, None]
     return values
+
+
+def denormalise(planes: Array, how: Preprocessing) -> Array:
+    """One CHW input, back to BGR bytes."""
+    pixels = (planes.transpose(1, 2, 0) * how.std + how.mean) * 255
+    return np.asarray((pixels if how.bgr else pixels[..., ::-1]).round().clip(0, 255), np.uint8, order="C")

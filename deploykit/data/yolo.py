@@ -9,7 +9,7 @@ import yaml
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array
-from deploykit.data.dataset import Dataset, images_under
+from deploykit.data.dataset import Dataset, images_under, text_lines
 
 
 def read_yaml(file: Path) -> Dataset:
@@ -54,14 +54,7 @@ def _split(entry: Any, roots: list[Path], file: Path) -> list[str]:
 
 
 def _listed_in(file: Path) -> list[str]:
-    return [str(file.parent / _portable(line.strip())) for line in _lines(file) if line.strip()]
-
-
-def _lines(file: Path) -> list[str]:
-    try:
-        return file.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise DeploykitError(f"{file} is not UTF-8 text.", "Save it again as UTF-8.") from error
+    return [str(file.parent / _portable(line.strip())) for line in text_lines(file) if line.strip()]
 
 
 def _names(fields: dict[str, Any], file: Path) -> tuple[str, ...]:
@@ -88,7 +81,7 @@ def label_file(image: str) -> Path:
 def read_boxes(image: str) -> Array:
     """Rows of class, x1, y1, x2, y2, as fractions of the image. A polygon gives the box around it."""
     file, rows = label_file(image), []
-    for number, line in enumerate(_lines(file) if file.exists() else [], 1):
+    for number, line in enumerate(text_lines(file) if file.exists() else [], 1):
         if not line.strip():
             continue
         try:

@@ -26,7 +26,7 @@ Selection = Callable[
 
 def layer_of(node: ir.Node) -> tuple[Affine, Array] | None:
     region = read(node.outputs[0]) if node.op_type in ("Conv", "Gemm") else None
-    return region and (region.terms[0].affine, region.bias)
+    return (region.terms[0].affine, region.bias) if region else None
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Flow:
         """None if anything on the way needs the channels as they are."""
         if (layer := layer_of(root)) is None or layer[0].groups > 1:
             return None
-        tensors, mixers = [root.outputs[0]], {}
+        tensors, mixers = [root.outputs[0]], dict[ir.Node, None]()
         for value in tensors:
             if value.is_graph_output() or len(tensors) > _MOST_TENSORS:
                 return None

@@ -101,7 +101,7 @@ def _conv(node: ir.Node, value: ir.Value) -> Region | None:
     if weight is None or not _only_data_varies(node):
         return None
     affine = _windowed(node, Affine.of(weight, attribute(node, "group", 1)))
-    return affine and _whole(node, operands(node)[0], affine, constant(node, 2))
+    return _whole(node, operands(node)[0], affine, constant(node, 2)) if affine else None
 
 
 def _average_pool(node: ir.Node, value: ir.Value) -> Region | None:

@@ -74,7 +74,7 @@ class Region:
         return tuple(
             (
                 (sources.index(term.source), shape_of(term.source), term.read, term.write, term.resize is None),
-                (term.affine.groups, term.affine.window, term.affine.is_identity),
+                (term.affine.groups, term.affine.window, term.affine.is_identity, bool(term.origin.pconvs)),
                 self.bias[term.write.start : term.write.stop].any(),
             )
             for term in self.terms

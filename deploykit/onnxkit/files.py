@@ -19,6 +19,10 @@ def load(path: Path) -> ir.Model:
         raise DeploykitError(
             f"{path} is not a valid ONNX file: {error}", "Copy or export it again, with any external data beside it."
         ) from error
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    for port in [port for port in proto.graph.input if port.name in weights]:  # Old exporters list the weights too.
+        proto.graph.input.remove(port)
+    proto.ir_version = IR_VERSION
     return from_proto(proto)
 
 

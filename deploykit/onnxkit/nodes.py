@@ -48,6 +48,11 @@ def shape_of(value: ir.Value) -> tuple[int, ...]:
     return shape
 
 
+def fixed_sizes(value: ir.Value) -> list[int | None]:
+    """The declared shape, with None for each open axis."""
+    return [size if isinstance(size, int) and size > 0 else None for size in value.shape or ()]
+
+
 def made_by(value: ir.Value, *op_types: str) -> ir.Node | None:
     producer = value.producer()
     return producer if producer is not None and producer.op_type in op_types else None

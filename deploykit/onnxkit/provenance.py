@@ -1,8 +1,8 @@
 """Where each node came from. It is kept on the node, so it survives rewriting and saving."""
 
-import os
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 
 import onnx_ir as ir
 
@@ -27,7 +27,8 @@ class Origin:
     @property
     def module(self) -> str:
         """The innermost module that holds them all."""
-        return ".".join(os.path.commonprefix([path.split(".") for path in self.modules]))
+        levels = zip(*(path.split(".") for path in self.modules), strict=False)
+        return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
     @property
     def label(self) -> str:

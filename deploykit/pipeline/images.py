@@ -1,5 +1,6 @@
 """The three sets of images that an export reads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,21 +32,34 @@ def image_set(dataset: Dataset, files: Sequence[str], signature: Signature, *, l
             f"Nothing says how the model wants the images in {dataset.location} prepared.",
             "Give --mean and --std (0 and 1 for pixels in 0..1), and --bgr or --resize if it was trained with them.",
         )
-    has_labels = {TaskName.DETECT: dataset.has_boxes, TaskName.CLASSIFY: dataset.has_class_folders}
+    has_labels = {
+        TaskName.DETECT: dataset.has_boxes,
+        TaskName.CLASSIFY: dataset.has_class_folders,
+        TaskName.LANDMARKS: bool(dataset.points),
+    }
     labelled = labelled and has_labels.get(signature.task, False)
-    if labelled:
+    if labelled and dataset.points:
+        labels, outputs = next(iter(dataset.points.values())).size // 2, math.prod(signature.outputs[0].shape[1:]) // 2
+        if labels != outputs:
+            raise DeploykitError(
+                f"The model has {outputs} points, but {dataset.location} has {labels}.",
+                "Give --data the model's own dataset.",
+            )
+    elif labelled:
         require_same_classes(dataset, signature)
     return ImageSet(dataset, files, signature, labelled)
 
 
-def choose_images(dataset: Dataset | None, calib: Path | None, signature: Signature, *, int8: bool) -> Images | None:
+def choose_images(
+    dataset: Dataset | None, calib: Path | None, signature: Signature, *, seed: int, int8: bool
+) -> Images | None:
     other = open_dataset(calib) if calib else None
     if (main := dataset or other) is None:
         return None
-    drawn = draw(main, hold_back=int8 and not (dataset and other))
+    drawn = draw(main, seed=seed, hold_back=int8 and not (dataset and other))
     judge = image_set(main, drawn.judge, signature, labelled=dataset is not None)
     if dataset and other:
-        drawn = draw(other, hold_back=False, avoiding=drawn.judge)
+        drawn = draw(other, seed=seed, hold_back=False, avoiding=drawn.judge)
     calibrate, search = (
         image_set(other or main, files, signature, labelled=other is None) for files in (drawn.calibrate, drawn.search)
     )

@@ -5,9 +5,9 @@ from pathlib import Path
 from deploykit.core.options import InspectOptions
 from deploykit.core.progress import SILENT, Progress
 from deploykit.core.results import Inspection
+from deploykit.data.batches import one_of_each_shape
 from deploykit.graph import legalised
 from deploykit.onnxkit.work import size_of
-from deploykit.pipeline.gate import one_of_each_shape
 from deploykit.pipeline.rewriting import rewrite
 from deploykit.pipeline.subject import study
 from deploykit.sources import open_source
@@ -28,5 +28,5 @@ def inspect(path: Path, options: InspectOptions, progress: Progress = SILENT) ->
         before=size_of(source.raw.graph),
         after=size_of(model.graph),
         unsupported={name: unsupported(legalised(model, feeds, each).graph, each) for name, each in TARGETS.items()},
-        notes=subject.notes,
+        notes=subject.input_notes,
     )

@@ -6,9 +6,9 @@ from deploykit.core.options import PConvForm
 from deploykit.core.progress import Progress
 from deploykit.core.results import Rewrites
 from deploykit.core.target import TargetSpec
+from deploykit.data.batches import one_of_each_shape
 from deploykit.graph import optimise
 from deploykit.onnxkit.session import annotate_shapes
-from deploykit.pipeline.gate import one_of_each_shape
 from deploykit.pipeline.subject import Subject
 from deploykit.tuning import Stopwatch
 

@@ -20,7 +20,8 @@ class Subject:
     signature: Signature
     dataset: Dataset | None
     recorded_score: float | None  # From training, if it was measured on this dataset and at this size.
-    notes: tuple[str, ...]
+    input_notes: tuple[str, ...]
+    image_notes: tuple[str, ...]
 
 
 def study(source: Source, path: Path, options: SourceOptions, data: Path | None) -> Subject:
@@ -32,8 +33,16 @@ def study(source: Source, path: Path, options: SourceOptions, data: Path | None)
     dataset = open_dataset(where) if (where := data or recorded) else default_dataset() if takes_images else None
 
     outputs = source.reference(probe(source.inputs, hints.preprocessing, 0).feeds)
-    likely = hints.task or (TaskName.CLASSIFY if dataset and dataset.has_class_folders else None)
-    layout = find_layout(outputs, shape[2:] if takes_images else (), options.task, likely)
+    by_labels = (
+        TaskName.CLASSIFY
+        if dataset and dataset.has_class_folders
+        else TaskName.LANDMARKS
+        if dataset and dataset.points
+        else None
+    )
+    layout = find_layout(
+        outputs, shape[2:] if takes_images else (), len(hints.names), options.task, hints.task or by_labels
+    )
     known = hints.preprocessing or (Preprocessing(resize=Resize.LETTERBOX) if layout.task is TaskName.DETECT else None)
     signature = Signature(
         task=layout.task,
@@ -46,8 +55,8 @@ def study(source: Source, path: Path, options: SourceOptions, data: Path | None)
     )
     as_trained = recorded and recorded == (data or recorded).resolve() and hints.size == shape[2:]
     origin = "named with --data" if data else "recorded in the checkpoint" if recorded else "found there"
-    notes = (*_about_input(signature, hints, options), *_about_images(dataset, origin, hints))
-    return Subject(source, signature, dataset, hints.score if as_trained else None, notes)
+    notes = tuple(_about_input(signature, hints, options)), tuple(_about_images(dataset, origin, hints))
+    return Subject(source, signature, dataset, hints.score if as_trained else None, *notes)
 
 
 def _preprocessing(known: Preprocessing | None, options: SourceOptions, channels: int) -> Preprocessing | None:
@@ -60,9 +69,11 @@ def _preprocessing(known: Preprocessing | None, options: SourceOptions, channels
     return Preprocessing(**(known or Preprocessing()).model_dump() | given) if known or given else None
 
 
-def _class_names(classes: int, hints: Hints, dataset: Dataset | None) -> tuple[str, ...]:
-    offered = (hints.names, dataset.names if dataset else (), tuple(f"class_{index}" for index in range(classes)))
-    return next(names for names in offered if len(names) == classes)
+def _class_names(classes: int | None, hints: Hints, dataset: Dataset | None) -> tuple[str, ...]:
+    """`classes` is None where the outputs do not show their number."""
+    offered = (hints.names, dataset.names if dataset else ())
+    fitting = (names for names in offered if names and classes in (None, len(names)))
+    return next(fitting, tuple(f"class_{index}" for index in range(classes or 0)))
 
 
 def _about_input(signature: Signature, hints: Hints, options: SourceOptions) -> Iterator[str]:

@@ -29,7 +29,7 @@ def convolutions(graph: ir.Graph) -> list[ir.Node]:
 
 def excluded(graph: ir.Graph, options: ExportOptions, target: TargetSpec) -> dict[str, LayerPlan]:
     head = set(_head(graph)) if options.int8_head else None
-    kept = {node: glob for glob in options.keep_float for node in _matching(graph, glob)}
+    kept = kept_float(graph, options.keep_float)
     layers = {}
     for conv in convolutions(graph):
         if options.fp16_pconv and origin_of(conv).pconvs:
@@ -43,6 +43,11 @@ def excluded(graph: ir.Graph, options: ExportOptions, target: TargetSpec) -> dic
         elif is_depthwise(conv) and not target.int8_depthwise:
             layers[name_of(conv)] = in_fp16(f"{target.name} fails to build INT8 depthwise convolutions")
     return layers
+
+
+def kept_float(graph: ir.Graph, globs: Sequence[str]) -> dict[ir.Node, str]:
+    """The nodes that `--keep-float` names, each with its pattern."""
+    return {node: glob for glob in globs for node in _matching(graph, glob)}
 
 
 def _paths(node: ir.Node) -> Iterator[str]:

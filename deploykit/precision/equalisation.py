@@ -1,6 +1,5 @@
 """Brings the channels that share one INT8 scale to a like range, with factors folded into the weights around them."""
 
-import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -14,15 +13,14 @@ from deploykit.precision.channels import FIXED, number_channels
 from deploykit.precision.layers import has_weights, weights_of
 
 # How much of the gap in range is closed. What the activations gain, a dense kernel's rows lose in evenness.
-_STRENGTH, _DEPTHWISE_STRENGTH = float(os.environ.get("A", 0.75)), float(os.environ.get("AD", 0.9))
-_LARGEST_GAIN = float(os.environ.get("GAIN", 64))  # A channel that was nearly silent in calibration may yet speak up.
+_STRENGTH, _DEPTHWISE_STRENGTH = 0.85, 0.9
+_LARGEST_GAIN = 64  # A channel that was nearly silent in calibration may yet speak up.
 
 
 @dataclass(frozen=True)
 class Equalised:
     weights: dict[str, Weights]  # Of the layers that change.
     peaks: Tensors  # Of each channel of each quantised tensor, afterwards.
-    numbers: dict[ir.Value, Array]
 
 
 def equalise(graph: ir.Graph, tied: Iterable[Collection[ir.Value]], peaks: Tensors) -> Equalised:
@@ -46,7 +44,7 @@ def equalise(graph: ir.Graph, tied: Iterable[Collection[ir.Value]], peaks: Tenso
         if (before != 1).any() or (after != 1).any():
             weights[name_of(layer)] = _rescaled(layer, before, after)
     by_name = {value.name: each for value, each in numbers.items()}
-    return Equalised(weights, {name: peak / divisors[by_name[name]] for name, peak in peaks.items()}, numbers)
+    return Equalised(weights, {name: peak / divisors[by_name[name]] for name, peak in peaks.items()})
 
 
 def _rescaled(layer: ir.Node, before: Array, after: Array) -> Weights:

@@ -77,7 +77,7 @@ def lower(model: ir.Model, plan: Plan, target: TargetSpec) -> ir.Model:
 
 def deployed_bytes(model: ir.Model, plan: Plan) -> int:
     """The size of the weights at the precision that each layer runs in."""
-    sizes = {}
+    sizes: dict[ir.Value, int] = {}
     for node in model.graph:
         layer = plan.layers.get(name_of(node))
         precision = layer.precision if layer else Precision.FP32 if plan.precision is Precision.FP32 else Precision.FP16

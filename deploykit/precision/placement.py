@@ -1,13 +1,16 @@
 """Where Q/DQ goes, so that TensorRT fuses it into the layers and moves INT8 between them."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
-from deploykit.onnxkit.activations import activation_before
+from deploykit.onnxkit.activations import NON_LINEAR, activation_before
 from deploykit.onnxkit.nodes import is_nearest, made_by, operands, sole_reader, variables
 from deploykit.precision.layers import has_weights, reads_border
 from deploykit.precision.partition import Partition
+
+_FUSED = NON_LINEAR | {"Add", "Div", "Mul", "Pow", "PRelu"}
 
 
 def moves_int8(node: ir.Node) -> bool:
@@ -79,16 +82,18 @@ def saturable(value: ir.Value, convs: Collection[ir.Node]) -> tuple[ir.Node, ir.
     return (layer, relu) if fits else None
 
 
-def lone(convs: Collection[ir.Node]) -> list[ir.Node]:
-    """The INT8 convolutions that share no quantised tensor with another, and so convert for themselves alone."""
-    islands = Partition[ir.Node | ir.Value]()
+def neighbours(convs: Collection[ir.Node]) -> dict[ir.Node, set[ir.Node]]:
+    """For each convolution, those that it would share an INT8 tensor with. With none, it converts for itself alone."""
+    touching: dict[ir.Value, set[ir.Node]] = defaultdict(set)
     for conv in convs:
         for value in upstream(operands(conv)[0]):
-            islands.join(conv, value)
-            for maker in layers_behind(value):
-                if maker in convs:
-                    islands.join(conv, maker)
-    return [group[0] for group in islands.groups(convs) if len(group) == 1 and isinstance(group[0], ir.Node)]
+            touching[value].add(conv)
+    found: dict[ir.Node, set[ir.Node]] = {conv: set() for conv in convs}
+    for value, readers in touching.items():
+        makers = layers_behind(value) & found.keys()
+        for conv in readers | makers:
+            found[conv] |= (readers | makers if conv in readers else readers) - {conv}
+    return found
 
 
 def layers_behind(value: ir.Value) -> set[ir.Node]:
@@ -100,23 +105,3 @@ def layers_behind(value: ir.Value) -> set[ir.Node]:
             seen.add(maker)
             pending += [] if maker.op_type == "Conv" else variables(maker)
     return {node for node in seen if node.op_type == "Conv"}
-
-
-_FUSED = frozenset(
-    {
-        "Add",
-        "Clip",
-        "Div",
-        "Elu",
-        "Erf",
-        "HardSigmoid",
-        "HardSwish",
-        "LeakyRelu",
-        "Mul",
-        "PRelu",
-        "Relu",
-        "Sigmoid",
-        "Softplus",
-        "Tanh",
-    }
-)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from deploykit.core.errors import DeploykitError
-from deploykit.core.options import ExportOptions, Precision, TaskName
+from deploykit.core.options import ExportOptions, Precision
 from deploykit.core.plan import LayerPlan, Plan
 from deploykit.core.progress import Progress
 from deploykit.core.results import Block
@@ -27,7 +27,7 @@ SHARES = (0.9, 0.8, 0.65, 0.45, 0.25)
 
 
 def plan_fp16(model: ir.Model, task: Task, batches: Iterable[Batch]) -> Plan:
-    decodes = task.signature.task is TaskName.DETECT
+    decodes = task.signature.part("boxes") is not None
     return Plan(Precision.FP16, fp32_layers(model.graph, statistics.peaks(model, batches), decodes=decodes))
 
 
@@ -49,9 +49,11 @@ class Int8Planner:
         work = search.work_of(
             [node for node in self.model.graph if node.op_type == "Conv" and node.name not in given_up]
         )
+        chooser = search.Chooser(sites, self.target.cost)
         for share in SHARES:
-            chosen = search.choose(sites, share * work, self.target.cost)
-            plan = calibration.plan(chosen)
+            chosen = chooser.choose(share * work)
+            with self.progress.stage("Choosing scales"):
+                plan = search.best_plan(calibration, chosen, self.task, rank)
             plan = replace(plan, layers=plan.layers | _explained(sites, set(chosen)) | floats)
             if within_budget(plan):
                 return plan, True
@@ -71,9 +73,7 @@ class Int8Planner:
                 floats[name_of(conv)] = in_fp16("reads a PConv's two unlike ranges, with --fp16-pconv")
         balanced = apply(model, Plan(Precision.FP32, weights=equalised.weights))
         floats |= plan_fp16(balanced, self.task, images.first(RANGE_IMAGES)).layers
-        calibration = Calibration(model, self._remaining(floats), equalised)
-        calibration.measure(images, self.progress)
-        return calibration, floats
+        return Calibration(model, self._remaining(floats), equalised, images, self.progress), floats
 
     def _remaining(self, floats: Collection[str]) -> list[ir.Node]:
         convs = [conv for conv in eligibility.convolutions(self.model.graph) if conv.name not in floats]
@@ -90,7 +90,9 @@ def _explained(sites: Iterable[search.Site], chosen: Collection[ir.Node]) -> dic
     for site in sites:
         for conv in site.convs:
             precision, reason = (
-                (Precision.INT8, "") if conv in chosen else (Precision.FP16, "too much error for the time saved")
+                (Precision.INT8, "")
+                if conv in chosen
+                else (Precision.FP16, "too much error, or too many conversions, for the time saved")
             )
             layers[name_of(conv)] = LayerPlan(precision=precision, reason=reason, error=site.error / len(site.convs))
     return layers

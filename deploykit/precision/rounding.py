@@ -11,10 +11,7 @@ from deploykit.core.record import Array
 from deploykit.precision.statistics import Moments
 
 LEVELS = 127
-import os
-
-_WIENER = float(os.environ.get("WIENER", 0))
-_DAMP = float(os.environ.get("DAMP", 0.01))
+_DAMPING = 0.005
 
 
 def representable(steps: Array) -> Array:
@@ -23,7 +20,8 @@ def representable(steps: Array) -> Array:
     return np.where(half < steps, np.nextafter(half, np.float16(np.inf)), half).astype(np.float32)
 
 
-def round_weights(weights: Weights, groups: int, moments: Moments, input_step: float) -> Weights:
+def round_weights(weights: Weights, groups: int, moments: Moments, input_step: float, *, denoise: bool) -> Weights:
+    """With `denoise`, weights shrink along inputs that hold less signal than rounding noise, as in a Wiener filter."""
     mean, covariance = moments.result()
     blocks, size = mean.shape
 
@@ -37,12 +35,9 @@ def round_weights(weights: Weights, groups: int, moments: Moments, input_step: f
     exact = by_block(weights.kernel.astype(np.float64))
     variances = np.einsum("bii->bi", covariance)
     noise = input_step**2 / 12
-    if _WIENER:
-        target = exact - _WIENER * noise * np.linalg.solve(covariance + _WIENER * noise * np.eye(size), exact)
-    else:
-        target = exact
+    target = exact - noise * np.linalg.solve(covariance + noise * np.eye(size), exact) if denoise else exact
     # The fewer the patches, the less their correlations say about other images.
-    damping = noise + (_DAMP * (1 + 10 * size / moments.count)) * variances
+    damping = noise + _DAMPING * (1 + 10 * size / moments.count) * variances
     steps = representable(np.abs(by_output(target)).max((1, 2, 3)) / LEVELS)
     step = by_block(np.broadcast_to(steps[:, None, None, None], weights.kernel.shape))[:, :1]
     integers = _round_in_turn(target / step, covariance + damping[:, None] * np.eye(size))

@@ -98,6 +98,7 @@ class Moments:
 
     def result(self) -> tuple[Array, Array]:
         self._absorb()
+        assert self._origin is not None
         offset = self._sum / self.count
         return self._origin + offset, self._products / self.count - offset[:, :, None] * offset[:, None]
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from deploykit.core.progress import Progress
 
 T = TypeVar("T")
-_STYLES = {"Failed": "red", "Remedy": "yellow"}
+_STYLES = {"Failed": "red", "Where": "red", "Remedy": "yellow"}
 
 
 class Bars(Progress):
@@ -44,21 +44,26 @@ class Bars(Progress):
             yield
 
 
+def _plain(text: str, style: str = "") -> Text:
+    """A class name must not start a line, which a CI runner may obey, or move the cursor."""
+    return Text("".join(each if each.isprintable() else " " for each in text), style)
+
+
 def print_notes(notes: Iterable[str]) -> None:
     for note in notes:
-        Console(stderr=True).print(Text(note, "dim"), soft_wrap=True)
+        Console(stderr=True).print(_plain(note, "dim"), soft_wrap=True)
 
 
 def print_summary(title: str, rows: Iterable[tuple[str, str]], *, passed: bool) -> None:
     console = Console()
-    console.print(Text(title, "bold green" if passed else "bold red"), soft_wrap=True)
+    console.print(_plain(title, "bold green" if passed else "bold red"), soft_wrap=True)
     if not console.is_terminal:  # A log keeps each row on one line, where it can be searched for.
         for label, text in rows:
-            console.print(Text(f"  {label:<11} {text}"), soft_wrap=True)
+            console.print(_plain(f"  {label:<11} {text}"), soft_wrap=True)
         return
     table = Table.grid(padding=(0, 2), pad_edge=True)
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for label, text in rows:
-        table.add_row(label, Text(text, _STYLES.get(label, "")))
+        table.add_row(label, _plain(text, _STYLES.get(label, "")))
     console.print(table)

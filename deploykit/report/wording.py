@@ -7,7 +7,7 @@ from pathlib import Path
 
 from deploykit.core.errors import counted, listing
 from deploykit.core.options import Precision
-from deploykit.core.results import Accuracy, BuildResult, Check, ExportResult, Inspection, Parity, Rewrites
+from deploykit.core.results import Accuracy, BuildResult, Check, CheckResult, ExportResult, Inspection, Parity, Rewrites
 from deploykit.targets import target_named
 
 Row = tuple[str, str]
@@ -19,16 +19,18 @@ def headline(result: ExportResult) -> str:
     return f"{result.precision.name}{kept}"
 
 
+def check_headline(result: CheckResult) -> str:
+    return f"{result.subject}, in {result.parity.precision.name}"
+
+
 def _rewrite_rows(result: ExportResult | Inspection) -> Iterator[Row]:
     before, after = result.before, result.after
     yield "Rewritten", _rewritten(result.rewrites)
     if timings := result.rewrites.timings:
         whole = timings[-1]
         kept = "kept" if whole.faster else "no faster, so not kept"
-        yield (
-            "Tuned",
-            f"{counted(len(timings) - 1, 'form')} timed; {whole.before / 1e3:.2f} to {whole.after / 1e3:.2f} ms, {kept}",
-        )
+        times = f"{whole.before / 1e3:.2f} to {whole.after / 1e3:.2f} ms"
+        yield "Tuned", f"{counted(len(timings) - 1, 'form')} timed; {times}, {kept}"
     work = f"{before.multiply_adds / 1e6:,.0f} to {after.multiply_adds / 1e6:,.0f} M multiply-adds"
     yield (
         "Work",
@@ -75,9 +77,19 @@ def parity_rows(parity: Parity) -> Iterator[Row]:
     for check in parity.checks:
         if not check.passed:
             yield "Failed", failure(check)
-    for remedy in dict.fromkeys(check.remedy for check in parity.checks if not check.passed and check.remedy):
+    if where := parity.divergence:
+        errors = (
+            f": the relative error is {where.error_before:.2g} before it and {where.error_after:.2g} after"
+            if where.error_after is not None
+            else " fails to run"
+        )
+        yield "Where", where.module + errors
+    if parity.worst_layers and not parity.passed:
+        layers = ", ".join(f"{layer.module} {layer.error:.0%}" for layer in parity.worst_layers)
+        yield "Worst INT8", f"{layers} ({parity.worst_layers[0].meaning})"
+    # Checks come in the order of the stages, and the first failure explains the rest.
+    if remedy := next((check.remedy for check in parity.checks if not check.passed), ""):
         yield "Remedy", remedy
-        break  # Checks come in the order of the stages, and the first failure explains the rest.
     inputs = counted(parity.images, "image") if parity.images else "seeded probes, with no images"
     yield "Verdict", f"{'passed: ' if parity.passed else ''}{parity.verdict} ({inputs}; {parity.runtime})"
 
@@ -88,10 +100,12 @@ def failure(check: Check) -> str:
 
 def _accuracy(accuracy: Accuracy) -> str:
     low, high = accuracy.drop_interval
-    text = (
-        f"{accuracy.metric} {accuracy.reference:.1f} to {accuracy.exported:.1f} on {counted(accuracy.images, 'image')}; "
-        f"the loss is {round(low, 1) + 0} to {round(high, 1) + 0} points (paired 95% interval)"
+    digits = 1 if accuracy.max_drop >= 0.5 else 2
+    before, after, least, most = (
+        f"{round(each, digits) + 0:.{digits}f}" for each in (accuracy.reference, accuracy.exported, low, high)
     )
+    text = f"{accuracy.metric} {before} to {after} on {counted(accuracy.images, 'image')}"
+    text += f"; the loss is {least} to {most} points (paired 95% interval)"
     if accuracy.images < _FEW_IMAGES:
         return f"{text}. These are too few images to judge by"
     if low <= accuracy.max_drop < high:

@@ -77,7 +77,7 @@ def _require_classes(network: Any, path: Path) -> None:
         if any((place / f"{name}.py").exists() or (place / name / "__init__.py").exists() for name in packages)
     ]
     if "__main__" in packages:
-        remedy = "It was saved from a script's own classes. Save its state_dict, and export with --arch script:callable --code DIR."
+        remedy = "Its classes lay in a script. Save its state_dict, and export with --arch script:callable --code DIR."
     elif nearby:
         remedy = f"Add --code {nearby[0]}"
     else:
@@ -92,7 +92,9 @@ def _require_classes(network: Any, path: Path) -> None:
 
 def _recorded(network: nn.Module, fields: Mapping[str, Any]) -> Hints:
     """Reads Ultralytics' conventions; YOLOv5 calls the training options `opt`."""
-    arguments = next((fields[key] for key in ("train_args", "opt") if isinstance(fields.get(key), Mapping)), {})
+    arguments: Mapping[str, Any] = next(
+        (fields[key] for key in ("train_args", "opt") if isinstance(fields.get(key), Mapping)), {}
+    )
     task = as_task(arguments.get("task"))
     score = (fields.get("train_metrics") or {}).get(_RECORDED_SCORES.get(task or TaskName.DETECT))
     stride, dataset = getattr(network, "stride", 1), arguments.get("data")

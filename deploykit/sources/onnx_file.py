@@ -9,7 +9,7 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.options import SourceOptions
 from deploykit.core.signature import Port
 from deploykit.onnxkit import files, provenance
-from deploykit.onnxkit.nodes import name_of
+from deploykit.onnxkit.nodes import fixed_sizes, name_of
 from deploykit.onnxkit.opsets import with_opset
 from deploykit.onnxkit.session import Session
 from deploykit.sources.source import OPSET, Hints, Source, as_names, as_size, as_task
@@ -22,9 +22,7 @@ def load_onnx(path: Path, options: SourceOptions) -> Source:
     _require_fp32(model, path)
     reference, hints = Session(model), _recorded(model.metadata_props)
     graph = model.graph
-    fed = [value for value in graph.inputs if value.const_value is None]  # Old exporters list the weights too.
-    graph.inputs.clear()
-    graph.inputs.extend(fed)
+    fed = graph.inputs
     inputs = tuple(_port(value, hints, options) for value in fed)
     dynamic = any(value.shape is not None and value.shape.is_dynamic() for value in fed)
     if options.dynamic and not dynamic:
@@ -35,7 +33,6 @@ def load_onnx(path: Path, options: SourceOptions) -> Source:
         for value in graph.outputs:
             value.shape = value.shape and ir.Shape([None] * value.shape.rank())
     provenance.stamp(graph)
-    model.ir_version = files.IR_VERSION
     raw = with_opset(files.from_proto(files.to_proto(model)), OPSET)
     return Source(raw, reference, inputs, hints, traced=False)
 
@@ -69,7 +66,7 @@ def _recorded(metadata: dict[str, str]) -> Hints:
 
 
 def _port(value: ir.Value, hints: Hints, options: SourceOptions) -> Port:
-    declared = [size if isinstance(size, int) and size > 0 else None for size in value.shape or ()]
+    declared = fixed_sizes(value)
     asked = dict(zip((2, 3), options.size or (), strict=False)) if len(declared) == 4 else {}
     asked |= {0: options.batch} if options.batch and declared else {}
     if any(declared[axis] not in (None, size) for axis, size in asked.items()):

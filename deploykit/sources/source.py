@@ -1,6 +1,7 @@
 """What a model file turns into."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
@@ -35,7 +36,7 @@ class Source:
 
 
 def as_size(imgsz: object) -> tuple[int, int] | None:
-    sides = list(imgsz) if isinstance(imgsz, list | tuple) else [imgsz]
+    sides: list[Any] = list(imgsz) if isinstance(imgsz, list | tuple) else [imgsz]
     return (sides[0], sides[-1]) if sides and all(isinstance(side, int) for side in sides) else None
 
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import SourceOptions
+from deploykit.core.parallel import CORES
 from deploykit.core.record import Tensors
 from deploykit.core.signature import Port
 from deploykit.onnxkit import files, provenance
@@ -40,7 +41,7 @@ def _forward(model: nn.Module, example: torch.Tensor) -> list[torch.Tensor]:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(torch.__file__).parent)][-1]
         raise DeploykitError(
-            f"The model fails on an input of shape {list(example.shape)}, at {theirs.filename}:{theirs.lineno}: {error!r}.",
+            f"The model fails on a {list(example.shape)} input, at {theirs.filename}:{theirs.lineno}: {error!r}.",
             "Check --imgsz, and that --code names the same code that trained it.",
         ) from error
     if not outputs:
@@ -55,7 +56,12 @@ class TorchRunner:
 
     def __call__(self, feeds: Tensors) -> Tensors:
         (images,) = feeds.values()
-        outputs = _forward(self.model, torch.from_numpy(images))
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(CORES // 2, 1))  # ONNX Runtime runs beside it, and threads that share a core spin.
+        try:
+            outputs = _forward(self.model, torch.from_numpy(images))
+        finally:
+            torch.set_num_threads(threads)
         return {name: output.numpy() for name, output in zip(self.output_names, outputs, strict=True)}
 
 

@@ -92,7 +92,7 @@ class _Unpickler(pickle._Unpickler):
     """The pure-Python unpickler, because only it lets each opcode be checked."""
 
     stack: list[Any]
-    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)  # type: ignore[misc]
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
 
     def __init__(self, file: IO[bytes], **options: Any) -> None:
         super().__init__(file, **options)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from deploykit.onnxkit.activations import activation_before, in_activation, opens_activation
 from deploykit.onnxkit.nodes import attribute, is_depthwise, made_by, operands, shape_of, variables
+from deploykit.onnxkit.provenance import PCONVS_KEY
 from deploykit.onnxkit.work import multiply_adds
 
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
@@ -26,10 +27,14 @@ class Roofline:
     softmax_row: float  # Microseconds for each row, however short.
     alignment: int  # Channels are padded to a multiple of this.
     slice_passes: float  # Times that a Slice moves its data, changes of layout included.
+    pconv_handicap: float = 1  # How much slower a PConv's arithmetic and traffic are than any other layer's.
     fuses_concat: bool  # Whether a layer or a Slice can write straight into its part of a Concat.
 
     def __call__(self, nodes: Collection[ir.Node], /) -> float:
         return sum(self._time(node) + _TIE_BREAK for node in nodes)
+
+    def with_fp16_pconv(self) -> "Roofline":
+        return replace(self, pconv_handicap=2)
 
     def int8_saving(self, conv: ir.Node, /) -> float:
         return (self._time(conv) - self.launch) / 2  # Half the bytes, at twice the rate.
@@ -56,18 +61,18 @@ class Roofline:
         if node.op_type in ("Slice", "Split", "Gather"):
             read = sum(map(_elements, variables(node)))
             return self.launch * len(node.outputs) + (2 * written + (self.slice_passes - 1) * read) / self.bandwidth
-        return self.launch + self._arithmetic(node) + (written + sum(map(_elements, operands(node)))) / self.bandwidth
+        busy = self._arithmetic(node) + (written + sum(map(_elements, operands(node)))) / self.bandwidth
+        return self.launch + busy * (self.pconv_handicap if PCONVS_KEY in node.metadata_props else 1)
 
     def _is_aligned(self, value: ir.Value) -> bool:
         return len(shape_of(value)) != 4 or shape_of(value)[1] % self.alignment == 0
 
     def _arithmetic(self, node: ir.Node) -> float:
         if node.op_type == "Softmax":
-            return (
-                self.softmax_row * _elements(node.outputs[0]) / shape_of(node.outputs[0])[attribute(node, "axis", -1)]
-            )
+            axis: int = attribute(node, "axis", -1)
+            return self.softmax_row * _elements(node.outputs[0]) / shape_of(node.outputs[0])[axis]
         if node.op_type == "AveragePool":
-            return _elements(node.outputs[0]) * math.prod(attribute(node, "kernel_shape")) / self.depthwise_rate
+            return _elements(node.outputs[0]) * int(math.prod(attribute(node, "kernel_shape"))) / self.depthwise_rate
         work = multiply_adds(node)
         if node.op_type != "Conv":
             return work / self.dense_rate

@@ -5,6 +5,7 @@ from deploykit.core.signature import Signature
 from deploykit.tasks.base import Task
 from deploykit.tasks.classification import Classification
 from deploykit.tasks.detection import Detection
+from deploykit.tasks.end_to_end import EndToEndDetection
 from deploykit.tasks.landmarks import Landmarks
 
 _TASKS = {
@@ -16,4 +17,5 @@ _TASKS = {
 
 
 def task_for(signature: Signature, conf: float) -> Task:
-    return _TASKS[signature.task](signature, conf)
+    end_to_end = signature.task is TaskName.DETECT and signature.part("labels")
+    return (EndToEndDetection if end_to_end else _TASKS[signature.task])(signature, conf)

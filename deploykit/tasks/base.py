@@ -20,13 +20,33 @@ class Measure(NamedTuple):
     minor: bool = False  # Worth a line in the summary only when it fails.
 
 
+class Mark(NamedTuple):
+    """Something to draw on an input, in its pixels: a box, or with no size a caption or a point."""
+
+    x: float
+    y: float
+    width: float = 0
+    height: float = 0
+    text: str = ""
+
+
 @dataclass(frozen=True)
 class Task:
     signature: Signature
     conf: float
 
-    metric: ClassVar[str | None] = None
+    metric: ClassVar[str] = ""
+    protocol: ClassVar[str] = ""
+    better: ClassVar[int] = 1  # -1 where a lower score is the better one.
     max_drop: ClassVar[float] = 1.0
+    score_parts: ClassVar[tuple[str, ...]] = ()  # The parts that are all but zero where nothing is found.
+
+    def has_findings(self, outputs: Tensors) -> bool:
+        return True
+
+    def aligned(self, reference: Tensors, candidate: Tensors) -> Tensors:
+        """The candidate's outputs, in an order that can be compared with the reference's value by value."""
+        return candidate
 
     def decode(self, outputs: Tensors, row: int) -> Array:
         """One image's result, small enough to keep for every image."""
@@ -36,8 +56,18 @@ class Task:
         """How far the decoded results differ. Empty if they give nothing to compare."""
         return []
 
-    def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer | None:
-        return None
+    def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
+        raise NotImplementedError("only a task with a metric is given labels")
+
+    def class_scores(self, decoded: Sequence[Array], labels: Sequence[Array]) -> dict[int, float]:
+        return {}
+
+    def class_name(self, label: float) -> str:
+        names = self.signature.names
+        return names[int(label)] if 0 <= label < len(names) else f"class_{int(label)}"
+
+    def marks(self, decoded: Array) -> list[Mark]:
+        return []
 
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
         """A smooth squared error, so that what several layers add is about the sum of what each adds."""

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
-from deploykit.tasks.base import Measure, Scorer, Task, share_of
+from deploykit.tasks.base import Mark, Measure, Scorer, Task, share_of
 
-CHANGED_TOP1, PROBABILITY_MOVED = 0.15, 0.15
+CHANGED_TOP1, PROBABILITY_MOVED = 0.15, 0.1
+_LEADING = 5
 
 
 class Classification(Task):
     metric = "top-1"
+    protocol = "the share of images whose folder names the class with the highest score"
 
     def _probabilities(self, outputs: Tensors) -> Array:
         values = self._output(outputs).astype(np.float32)
@@ -35,5 +37,20 @@ class Classification(Task):
         right = np.argmax(decoded, 1) == np.array(labels)
         return lambda weights: 100 * float(np.average(right, weights=weights))
 
+    def class_scores(self, decoded: Sequence[Array], labels: Sequence[Array]) -> dict[int, float]:
+        found, truth = np.argmax(decoded, 1), np.array(labels)
+        return {int(label): 100 * float(np.mean(found[truth == label] == label)) for label in np.unique(truth)}
+
+    def marks(self, decoded: Array) -> list[Mark]:
+        line = self.signature.inputs[0].shape[3] / 15
+        best = np.argsort(-decoded)[:3]
+        return [
+            Mark(0, line * (1.2 + row), text=f"{self.class_name(label)} {decoded[label]:.2f}")
+            for row, label in enumerate(best)
+        ]
+
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
-        return float(np.square(np.sqrt(self._probabilities(reference)) - np.sqrt(self._probabilities(candidate))).sum())
+        """In the gaps between the leading classes' logits. Probabilities would let a few close calls decide."""
+        wanted, got = (np.log(self._probabilities(outputs) + 1e-30) for outputs in (reference, candidate))
+        leading = np.take_along_axis(wanted - got, np.argsort(-wanted, 1)[:, :_LEADING], 1)
+        return float(leading.var(1).sum())

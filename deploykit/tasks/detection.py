@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
-from deploykit.tasks.base import Measure, Scorer, Task, share_of
+from deploykit.tasks.base import Mark, Measure, Scorer, Task, share_of
 from deploykit.tasks.mean_ap import MeanAp, overlaps
 
 # Ultralytics' validation protocol.
@@ -15,11 +15,16 @@ _MOST_CANDIDATES = 3000
 # A detection counts as lost or gained only if the other side has nothing within this share of the threshold,
 # since any rounding at all tips a few that sit right on it.
 _NEAR_THRESHOLD = 0.8
-LOST_OR_GAINED, SCORE_SHIFT, BOX_MISMATCH = 0.1, 0.15, 0.15
+LOST_OR_GAINED, SCORE_SHIFT, BOX_MISMATCH = 0.05, 0.08, 0.1
 
 
 class Detection(Task):
     metric = "mAP50-95"
+    protocol = f"scores from {LOWEST_SCORE}, NMS by class at IoU {NMS_IOU}, {MOST_DETECTIONS} boxes, one input size"
+    score_parts = ("objectness", "scores")
+
+    def has_findings(self, outputs: Tensors) -> bool:
+        return bool(self._candidates(outputs)[1].max() >= self.conf)
 
     def _candidates(self, outputs: Tensors) -> tuple[Array, Array]:
         """Centres and sizes, and class scores, as `[batch, candidate, field]`."""
@@ -59,7 +64,7 @@ class Detection(Task):
             return []
         missed = best < self.conf * _NEAR_THRESHOLD
         by_class = (
-            share_of(f"{self._name(each)} lost or gained", missed[label == each], 2 * LOST_OR_GAINED)
+            share_of(f"{self.class_name(each)} lost or gained", missed[label == each], 4 * LOST_OR_GAINED)
             for each in np.unique(label)
         )
         # Asking both ways cancels the luck of the detections that only just pass the threshold.
@@ -72,13 +77,21 @@ class Detection(Task):
             max(by_class, key=lambda measure: measure.value / measure.limit)._replace(minor=True),
         ]
 
-    def _name(self, label: float) -> str:
-        return self.signature.names[int(label)]
-
     def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
         return MeanAp(decoded, labels)
 
+    def class_scores(self, decoded: Sequence[Array], labels: Sequence[Array]) -> dict[int, float]:
+        return MeanAp(decoded, labels).by_class(np.ones(len(labels)))
+
+    def marks(self, decoded: Array) -> list[Mark]:
+        rows = decoded[decoded[:, 4] >= self.conf].tolist()
+        return [
+            Mark(x, y, max(right - x, 1), max(bottom - y, 1), f"{self.class_name(label)} {score:.2f}")
+            for x, y, right, bottom, score, label in rows
+        ]
+
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
+        candidate = self.aligned(reference, candidate)
         (boxes, scores), (other_boxes, other_scores) = self._candidates(reference), self._candidates(candidate)
         confidence = scores.max(2, keepdims=True)
         moved = (boxes - other_boxes) / np.tile(np.abs(boxes[..., 2:]) + 1, 2)

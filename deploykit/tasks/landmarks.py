@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
-from deploykit.tasks.base import Measure, Task
+from deploykit.tasks.base import Mark, Measure, Scorer, Task
 
 OUTER_EYE_CORNERS = {98: (60, 72), 68: (36, 45)}  # WFLW and 300-W.
 MEAN_DRIFT, WORST_DRIFT = 0.005, 0.02
@@ -19,15 +19,29 @@ def face_size(points: Array) -> float:
     return float(np.linalg.norm(np.ptp(points, axis=0))) / 2 or 1.0
 
 
+def normalised_errors(found: Sequence[Array], truth: Sequence[Array]) -> Array:
+    """For each face, the mean distance between the points over the true inter-ocular distance."""
+    return np.array([np.linalg.norm(a - b, axis=1).mean() / face_size(b) for a, b in zip(found, truth, strict=True)])
+
+
 class Landmarks(Task):
+    metric = "NME"
+    protocol = "the mean distance from the labelled points, in percent of the distance between the outer eye corners"
+    better = -1
+    max_drop = 0.1
+
     def decode(self, outputs: Tensors, row: int) -> Array:
-        return np.array(self._output(outputs)[row], np.float32).reshape(-1, 2)
+        """In the input's pixels. A model gives those, or fractions of the input."""
+        points = np.array(self._output(outputs)[row], np.float32).reshape(-1, 2)
+        return points * self.signature.inputs[0].shape[:1:-1] if np.median(np.abs(points)) < 2 else points
 
     def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
-        drift = [np.linalg.norm(a - b, axis=1).mean() / face_size(a) for a, b in zip(reference, candidate, strict=True)]
-        # The mean of a few faces strays from the mean of many.
-        allowance = 1 + 1 / len(drift) ** 0.5 if len(drift) < 20 else 1
-        return [
-            Measure("mean drift", float(np.mean(drift)), MEAN_DRIFT * allowance),
-            Measure("worst drift", float(np.max(drift)), WORST_DRIFT),
-        ]
+        drift = normalised_errors(candidate, reference)
+        return [Measure("mean drift", drift.mean(), MEAN_DRIFT), Measure("worst drift", drift.max(), WORST_DRIFT)]
+
+    def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
+        errors = normalised_errors(decoded, labels)
+        return lambda weights: 100 * float(np.average(errors, weights=weights))
+
+    def marks(self, decoded: Array) -> list[Mark]:
+        return [Mark(x, y) for x, y in decoded.tolist()]

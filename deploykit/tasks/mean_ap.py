@@ -37,20 +37,22 @@ class MeanAp:
             np.repeat(range(len(rows)), [len(r) for r in rows]) for rows in (found, labels)
         )
         ranking = np.argsort(-detections[:, 4], kind="stable")
-        self._classes = []
+        self._classes = {}
         for label in np.unique(classes):
             ranked = ranking[detections[ranking, 5] == label]
             ranks = np.flatnonzero(hits[ranked].any(1))
-            self._classes.append(
-                (image_of_label[classes == label], image_of_detection[ranked], ranks, hits[ranked[ranks]])
-            )
+            found_in = image_of_detection[ranked]
+            self._classes[int(label)] = image_of_label[classes == label], found_in, ranks, hits[ranked[ranks]]
 
-    def __call__(self, weights: Array) -> float:
-        scores = []
-        for labelled, detected, ranks, hits in self._classes:
+    def by_class(self, weights: Array) -> dict[int, float]:
+        scores = {}
+        for label, (labelled, detected, ranks, hits) in self._classes.items():
             if wanted := weights[labelled].sum():
                 gained = hits * weights[detected[ranks], None]
                 precision = gained.cumsum(0) / weights[detected].cumsum()[ranks, None].clip(1)
                 envelope = np.maximum.accumulate(precision[::-1])[::-1]
-                scores.append((envelope * gained).sum(0).mean() / wanted)
-        return 100 * float(np.mean(scores)) if scores else 0.0
+                scores[label] = 100 * float((envelope * gained).sum(0).mean() / wanted)
+        return scores
+
+    def __call__(self, weights: Array) -> float:
+        return float(np.mean(list(self.by_class(weights).values()) or 0))

@@ -1,4 +1,4 @@
-"""Adds channels of zeros up to the target's vector width, which it would otherwise do itself, with copies, on each run."""
+"""Adds channels of zeros up to the target's vector width, which spares it copies on each run."""
 
 from collections.abc import Iterator
 from functools import partial

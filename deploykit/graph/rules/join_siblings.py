@@ -8,7 +8,7 @@ from operator import or_
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.draft import Draft, with_channels
+from deploykit.graph.draft import Draft, Operand, with_channels
 from deploykit.graph.driver import Driver, Offer
 from deploykit.graph.reading import read
 from deploykit.graph.writing import write_affine
@@ -49,7 +49,7 @@ def join_siblings(node: ir.Node, driver: Driver) -> Iterator[Offer]:
 
     def split_afterwards(draft: Draft) -> dict[ir.Value, ir.Value]:
         shapes = list(map(shape_of, siblings))
-        inputs = [_joined(draft, list(siblings.values())), np.array([shape[1] for shape in shapes])]
+        inputs: list[Operand] = [_joined(draft, list(siblings.values())), np.array([shape[1] for shape in shapes])]
         return dict(
             zip(siblings, draft.add_many("Split", inputs, shapes, origin_of(node).plain, {"axis": 1}), strict=True)
         )

@@ -1,0 +1,37 @@
+"""Gathers what the report shows, from a gate that has run."""
+
+from collections.abc import Sequence
+
+from deploykit.core.options import Precision
+from deploykit.core.plan import LayerPlan
+from deploykit.core.results import Block
+from deploykit.onnxkit.nodes import name_of
+from deploykit.onnxkit.provenance import label
+from deploykit.onnxkit.session import annotate_shapes
+from deploykit.onnxkit.work import multiply_adds
+from deploykit.parity import profile
+from deploykit.pipeline.gate import Gate
+from deploykit.precision.audit import is_int8
+from deploykit.report.evidence import Evidence, Layer
+
+
+def evidence_from(gate: Gate, blocks: Sequence[Block]) -> Evidence:
+    comparison, simulated = gate.final
+    if comparison.run_error:
+        return Evidence(comparison.task, comparison.outliers)
+    model, planned = (gate.planned[0], gate.planned[1].layers) if gate.planned else (simulated, {})
+    annotate_shapes(model, gate.example)
+    usual = Precision.FP16 if gate.planned and comparison.precision is Precision.INT8 else comparison.precision
+    layers = []
+    for node in model.graph:
+        observed = Precision.INT8 if is_int8(node) else Precision.FP32 if usual is Precision.INT8 else usual
+        layer = planned.get(name_of(node)) or LayerPlan(precision=observed)
+        if (work := multiply_adds(node)) or layer.reason:
+            layers.append(Layer(label(node), node.op_type, work, layer))
+    return Evidence(
+        comparison.task,
+        comparison.outliers,
+        layers,
+        profile.error_along(model if gate.planned else gate.original, simulated, gate.example),
+        list(profile.joins(gate.original, blocks, gate.example)),
+    )

@@ -1,0 +1,170 @@
+"""Faults to plant in an export of the demo, each with the module that it lies in."""
+
+import warnings
+
+import numpy as np
+import onnx
+import torch
+from conftest import DEMO
+from onnx import helper, numpy_helper
+from torch import nn
+from torch.nn import functional
+
+
+def demo_model():
+    return torch.load(DEMO, weights_only=False)["model"].float().eval()
+
+
+def export(model, path, size=160, *, dynamic=False):
+    """As another exporter writes it: BatchNorm folded, and the ends under other names."""
+    axes = {"x": {0: "batch"}, "y": {0: "batch"}} if dynamic else None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        example = (torch.zeros(1, 3, size, size),)
+        torch.onnx.export(
+            model,
+            example,
+            path,
+            input_names=["x"],
+            output_names=["y"],
+            dynamic_axes=axes,
+            opset_version=17,
+            dynamo=False,
+        )
+    return path
+
+
+def in_model(module, change):
+    """`change` edits the module, or returns a function to apply to its output."""
+
+    def plant(path):
+        model = demo_model()
+        with torch.no_grad():
+            after = change(model.get_submodule(module))
+        if callable(after):
+            model.get_submodule(module).register_forward_hook(lambda _, __, output: after(output))
+        return export(model, path)
+
+    return plant
+
+
+def set_to(**attributes):
+    return lambda module: vars(module).update(attributes)
+
+
+def reordered(tensor, axis):
+    tensor.copy_(tensor.flip(axis))
+
+
+def shifted_rows(rows, scale=1.0, offset=0.0):
+    chosen = torch.zeros(1, 8, 1)
+    chosen[:, rows] = 1
+    return lambda _: lambda y: y * (1 + chosen * (scale - 1)) + chosen * offset
+
+
+def in_graph(change, **options):
+    def plant(path):
+        model = onnx.load(export(demo_model(), path, **options))
+        change(model.graph)
+        onnx.save(model, path)
+        return path
+
+    return plant
+
+
+def constant(graph, value):
+    graph.initializer.append(numpy_helper.from_array(np.asarray(value), f"planted{len(graph.initializer)}"))
+    return graph.initializer[-1].name
+
+
+def insert_after(graph, node_name, *steps):
+    """Each step is an operator, its constant inputs, and its attributes."""
+    index, node = next((index, node) for index, node in enumerate(graph.node) if node.name == node_name)
+    final, node.output[0] = node.output[0], f"{node_name}/0"
+    for number, (op_type, constants, attributes) in enumerate(steps, 1):
+        output = final if number == len(steps) else f"{node_name}/{number}"
+        inputs = [f"{node_name}/{number - 1}", *(constant(graph, each) for each in constants)]
+        graph.node.insert(
+            index + number, helper.make_node(op_type, inputs, [output], f"{node_name}_{number}", **attributes)
+        )
+
+
+def quantised(step):
+    return [(name, [np.float32(step), np.int8(0)], {}) for name in ("QuantizeLinear", "DequantizeLinear")]
+
+
+def shared_int8_scale(graph):
+    insert_after(graph, graph.node[-1].name, *quantised(160 / 127))
+
+
+def scaled_scores_in_int8(graph, factor=0.6):
+    insert_after(graph, "/fine/fine.0/activation/Relu", *quantised(0.05))
+    insert_after(graph, "/head/Sigmoid", ("Mul", [np.float32(factor)], {}))
+
+
+def fp16_overflow(graph):
+    up, down = (("Mul", [np.float16(factor)], {}) for factor in (2.0**15, 2.0**-15))
+    narrow, widen = (("Cast", [], {"to": to}) for to in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT))
+    insert_after(graph, [node.name for node in graph.node if "/coarse.0/" in node.name][-2], narrow, up, down, widen)
+
+
+def baked_batch(graph):
+    insert_after(graph, "/head/Sigmoid", ("Reshape", [[1, 4, 400]], {}))
+
+
+def drop_residual(bottleneck):
+    bottleneck.forward = lambda x: bottleneck.cv3(bottleneck.act(bottleneck.bn(bottleneck.cv2(bottleneck.cv1(x)))))
+
+
+def swap_halves(pconv):
+    pconv.forward = lambda x: torch.cat([x[:, 32:], pconv.conv(x[:, :32])], 1)
+
+
+def with_border_of(mode, pads=(1, 1, 1, 1)):
+    def change(conv):
+        conv.forward = lambda x: functional.conv2d(functional.pad(x, pads, mode), conv.weight)
+
+    return change
+
+
+def stale_weights(model):
+    """A checkpoint's `model` is a few steps away from its `ema`."""
+    for parameter in model.parameters():
+        parameter += 0.01 * parameter.abs().mean() * torch.randn_like(parameter)
+
+
+def in_module(module, change):
+    return in_model(module, change), module
+
+
+FAULTS = {
+    "BatchNorm's epsilon": in_module("coarse.1.m.0.bn", set_to(eps=1e-3)),
+    "a dropped branch": in_module("fine.1", lambda block: delattr(block.rbr_conv, "1")),
+    "swapped PConv halves": in_module("neck.m.0.cv2", swap_halves),
+    "a wrong Resize mode": in_module("upsample", set_to(mode="bilinear")),
+    "a wrong border only": in_module("fine.3.m.0.cv2.conv", with_border_of("replicate")),
+    "swapped colour channels": (
+        in_model("", lambda model: model.register_forward_pre_hook(lambda _, x: x[0].flip(1)) and None),
+        "fine.0",
+    ),
+    "permuted classes": in_module("head.cls.1", lambda conv: [reordered(each, 0) for each in conv.parameters()]),
+    "boxes off by one pixel": in_module("head", shifted_rows([0], offset=1)),
+    "scores off by 0.01": in_module("head", shifted_rows([4, 5, 6, 7], offset=0.01)),
+    "scores zeroed by a shared INT8 scale": (in_graph(shared_int8_scale), "head"),
+    "scores scaled by 0.6 in INT8": (in_graph(scaled_scores_in_int8), "head"),
+    "FP16 overflow": (in_graph(fp16_overflow), "coarse.0"),
+    "`model` in place of `ema`": (in_model("", stale_weights), "fine.0"),
+    "a batch size baked into a dynamic graph": (in_graph(baked_batch, dynamic=True), "head"),
+    "a lost residual": in_module("coarse.1.m.0", drop_residual),
+    "another activation": in_module("neck.m.0", lambda block: setattr(block, "act", nn.Hardswish())),
+    "a lost bias": in_module("head.box.1", lambda conv: setattr(conv, "bias", None)),
+    "a mirrored kernel": in_module("coarse.1.m.0.cv2.conv", lambda conv: reordered(conv.weight, 3)),
+    "one dead channel": in_module("neck.cv3", lambda conv: conv.weight[:1].zero_().sum().item()),
+    "weights rounded to bfloat16": in_module(
+        "fine.3.cv3", lambda conv: conv.weight.copy_(conv.weight.bfloat16()).sum().item()
+    ),
+    "padding on one side": in_module("neck.m.0.cv2.conv", with_border_of("constant", [2, 0, 2, 0])),
+    "a wrong stride in the decoding": in_module("head", set_to(stride=8.1)),
+    "x and y swapped": in_module("head", lambda _: lambda y: y[:, [1, 0, 3, 2, 4, 5, 6, 7]]),
+    "a transposed output": in_module("head", lambda _: lambda y: y.transpose(1, 2)),
+}
