@@ -1,10 +1,11 @@
-"""Rewriting time against graph size: `python -m benchmarks.scaling`."""
+"""Rewriting time against graph size"""
 
 import time
 
 import torch
 from torch import nn
 
+from benchmarks.common import record
 from deploykit.core.options import SourceOptions
 from deploykit.data.batches import probe
 from deploykit.graph import optimise
@@ -29,6 +30,10 @@ def rewriting_time(stages):
     return nodes, time.perf_counter() - start
 
 
-if __name__ == "__main__":
-    for stages in (24, 48, 97):
-        print("{} nodes: {:.1f} s".format(*rewriting_time(stages)))
+def measure():
+    (few, short), (many, long) = rewriting_time(24), rewriting_time(97)
+    record(f"{few} nodes: seconds", short)
+    record(f"{many} nodes: seconds", long, at_most=10)
+    record(
+        "time for each node in the larger graph, over that in the smaller", long / many / (short / few), at_most=1.25
+    )

@@ -1,5 +1,7 @@
 """Which images an export uses."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from deploykit.core.errors import DeploykitError
@@ -26,7 +28,10 @@ def locate_recorded(recorded: str, checkpoint: Path) -> Path | None:
     """The dataset that a checkpoint names: as written, then from the checkpoint's folder and its parents."""
     written = Path(recorded.replace("\\", "/"))
     candidates = (folder / written for folder in (Path(), *checkpoint.resolve().parents))
-    return next((path.resolve() for path in candidates if path.exists()), None)
+    found = next((path.resolve() for path in candidates if path.exists()), None)
+    with suppress(ValueError):  # Another drive. Otherwise relative, since the bundle's notes quote it and may travel.
+        return Path(os.path.relpath(found)) if found else None
+    return found
 
 
 def default_dataset() -> Dataset | None:

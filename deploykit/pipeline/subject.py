@@ -53,7 +53,11 @@ def study(source: Source, path: Path, options: SourceOptions, data: Path | None)
         names=_class_names(layout.classes, hints, dataset),
         stride=max(layout.stride, hints.stride),
     )
-    as_trained = recorded and recorded == (data or recorded).resolve() and hints.size == shape[2:]
+    as_trained = (
+        recorded
+        and (data or recorded).resolve() in (recorded.resolve(), recorded.resolve().parent)
+        and hints.size == shape[2:]
+    )
     origin = "named with --data" if data else "recorded in the checkpoint" if recorded else "found there"
     notes = tuple(_about_input(signature, hints, options)), tuple(_about_images(dataset, origin, hints))
     return Subject(source, signature, dataset, hints.score if as_trained else None, *notes)

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+# Without its CUDA dependencies, which building an engine does not need.
+RTX := --no-deps tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings
+
+.PHONY: demo test lint test-portable acceptance
+
+demo: .venv/installed
+	$(BIN)/deploykit export examples/best.pt --fp16-pconv
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# What JetPack 6 has: Python 3.10, numpy 1.26 and no PyTorch.
+PYTHON310 ?= python3.10
+test-portable:
+	$(PYTHON310) -m venv .venv-portable
+	.venv-portable/bin/pip install --quiet -r requirements/portable.txt "numpy==1.26.*" "opencv-python-headless<4.12" onnxruntime pytest
+	.venv-portable/bin/pip install --quiet $(RTX) --editable .
+	.venv-portable/bin/pytest --noconftest tests/portable
+
+acceptance: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(SECTIONS)
+
+.venv/installed: pyproject.toml $(wildcard requirements/*)
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(PIP) --editable ".[dev]"
+	@# Ultralytics brings the OpenCV that needs a display, and writes it over ours.
+	$(PIP) --force-reinstall --no-deps opencv-python-headless
+	@# There are no such wheels for macOS or Arm, where the tests that need them are skipped.
+	-$(PIP) $(RTX)
+	touch $@
+
+.venv/installed-bench: .venv/installed-dev
+	$(PIP) --editable ".[bench]"
+	$(PYTHON) -m venv .venv-modelopt
+	.venv-modelopt/bin/pip install --quiet "nvidia-modelopt[onnx]"
+	touch $@

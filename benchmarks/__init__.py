@@ -1,0 +1,1 @@
+"""Measurements on the shared models, each beside its target: `make acceptance`."""

@@ -1,0 +1,93 @@
+"""The shared models, the outside judge, and the table that every measurement is written to."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ASSETS = Path(os.environ.get("DEPLOYKIT_ASSETS", ROOT.parent / "shared")).resolve()
+MODELS, DATA, WORK = ASSETS / "models", ASSETS / "data", ROOT / "build" / "acceptance"
+DEMO = ROOT / "examples" / "best.pt"
+misses = []
+
+
+@dataclass(frozen=True)
+class Model:
+    file: str
+    dataset: str
+    loading: tuple = ()
+
+    @property
+    def name(self):
+        return Path(self.file).stem
+
+    @property
+    def source(self):
+        return (MODELS / self.file, *self.loading)
+
+    @property
+    def data(self):
+        return ("--data", DATA / self.dataset)
+
+
+def _from_timm(name):
+    return Model(f"{name}.pth", "cifar100", ("--arch", f"timm:{name}", "--imgsz", 128, "--resize", "stretch"))
+
+
+YOLO11 = Model("yolo11n_partial.pt", "neu-det", ("--code", MODELS))
+YOLO13, YOLO5 = Model("yolov13n_partial.onnx", "neu-det"), Model("yolov5n.onnx", "coco")
+PFLD = Model("pfld_ghostone.pth", "faces", ("--arch", "pfld_ghostone"))
+MOBILEONE, FASTERNET = _from_timm("mobileone_s0"), _from_timm("fasternet_t0")
+SHARED = (YOLO11, YOLO13, YOLO5, PFLD, MOBILEONE, FASTERNET)
+
+
+@cache
+def judge():
+    spec = importlib.util.spec_from_file_location("judge", ASSETS / "tools" / "judge.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@dataclass(frozen=True)
+class Run:
+    code: int
+    output: str
+    seconds: float
+    gigabytes: float
+
+    @property
+    def result(self):
+        return json.loads(self.output)
+
+    @property
+    def onnx(self):
+        return Path(self.result["folder"], "model.onnx")
+
+
+def command(*arguments):
+    """deploykit in a process of its own, so that its time and peak memory are what a user sees."""
+    start = time.perf_counter()
+    words = [sys.executable, "-m", "deploykit", *map(str, arguments)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    return Run(os.waitstatus_to_exitcode(status), output, time.perf_counter() - start, usage.ru_maxrss / 1e6)
+
+
+@cache
+def export(name, *arguments):
+    return command("export", *arguments, "-o", WORK / name, "--json")
+
+
+def record(what, value, *, at_least=None, at_most=None):
+    met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+    target = f"at least {at_least:g}" if at_least is not None else f"at most {at_most:g}" if at_most is not None else ""
+    print(f"{'MISS' if not met else 'ok' if target else '':<5}{what:<78}{value:>10.4g}  {target}", flush=True)
+    misses.extend([what] * (not met))

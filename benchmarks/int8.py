@@ -1,0 +1,35 @@
+"""INT8 error by the outside judge, in percent, against half the best peer's"""
+
+from benchmarks import peers
+from benchmarks.common import SHARED, WORK, export, judge, record
+from deploykit.bundle.manifest import Role
+from deploykit.bundle.reading import Bundle
+from deploykit.onnxkit import files
+from deploykit.precision.lowering import lower
+from deploykit.targets import TARGETS
+
+HALF_THE_BEST = dict(zip(SHARED, (2.6, 3.7, 6.8, 0.34, 8.3, 2.9), strict=True))
+
+
+def int8(model, seed=0):
+    return export(f"{model.name}.int8.{seed}", *model.source, *model.data, "--precision", "int8", "--seed", seed)
+
+
+def error_of(model, path):
+    return judge().error(model.dataset, peers.traced(model), path)["error"]
+
+
+def strongly_typed(run):
+    """The same plan in the only dialect that TensorRT-RTX reads, as `deploykit build` writes it."""
+    bundle, path = Bundle.open(run.onnx.parent), WORK / f"{run.onnx.parent.name}.strong.onnx"
+    path.write_bytes(files.to_bytes(lower(bundle.graph(Role.FLOAT), bundle.plan(), TARGETS["tensorrt"])))
+    return path
+
+
+def measure():
+    for model, target in HALF_THE_BEST.items():
+        run = int8(model)
+        record(f"{model.name}: exit code", run.code, at_most=0)
+        record("  error", error_of(model, run.onnx), at_most=target)
+        record("  percent of the work in INT8", judge().share(run.onnx)["share"], at_least=90)
+        record("  seconds", run.seconds)

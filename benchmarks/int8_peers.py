@@ -1,0 +1,107 @@
+"""INT8 beside the peers, in one run: TensorRT-RTX's plans, models that nothing was tuned on, and full INT8 share"""
+
+import subprocess
+from unittest import mock
+
+import numpy as np
+import onnx
+import timm
+import torch
+from onnxruntime import quantization
+
+import deploykit
+from benchmarks import peers
+from benchmarks.common import DATA, DEMO, MOBILEONE, PFLD, ROOT, SHARED, WORK, judge, record
+from benchmarks.int8 import error_of, int8, strongly_typed
+from deploykit.bundle.manifest import Role
+from deploykit.bundle.reading import Bundle
+from deploykit.core.options import ExportOptions
+from deploykit.core.progress import SILENT
+from deploykit.data.finding import open_dataset
+from deploykit.onnxkit import files
+from deploykit.pipeline.images import choose_images
+from deploykit.precision import planning
+from deploykit.precision.lowering import lower
+from deploykit.targets import TARGETS
+from deploykit.tasks import task_for
+
+# ModelOpt replaces onnxruntime with the GPU build, so it has an environment of its own.
+MODELOPT = ROOT / ".venv-modelopt" / "bin" / "python"
+QUANTISE = """
+import sys, numpy
+from modelopt.onnx.quantization import quantize
+source, images, output = sys.argv[1:]
+quantize(source, calibration_data=numpy.load(images), calibration_method="max", calibration_eps=["cpu"], output_path=output)
+"""
+
+
+def _images(bundle, dataset):
+    return choose_images(open_dataset(dataset), None, bundle.manifest.signature, seed=0, int8=True)
+
+
+def _feeds(bundle, dataset, count):
+    return [batch.feeds for batch in _images(bundle, dataset).calibrate.first(count)]
+
+
+def _against_modelopt(model):
+    """ModelOpt is given our graph where there are branches to merge, since it merges none itself."""
+    bundle, output = Bundle.open(int8(model).onnx.parent), WORK / f"{model.name}.modelopt.onnx"
+    np.save(
+        WORK / "images.npy",
+        np.concatenate([next(iter(each.values())) for each in _feeds(bundle, DATA / model.dataset, 4)]),
+    )
+    source = bundle.folder / "float.onnx" if model in (PFLD, MOBILEONE) else peers.simplified(model, "onnxslim")
+    subprocess.run([MODELOPT, "-c", QUANTISE, source, WORK / "images.npy", output], check=True, capture_output=True)
+    ours, theirs = judge().engine(strongly_typed(int8(model))), judge().engine(output)
+    for figure in ("kernels", "megabytes"):
+        record(f"{model.name}: {figure}, against ModelOpt's", ours[figure], at_most=theirs[figure] * 0.999)
+
+
+def _at_full_share(model):
+    bundle, path = Bundle.open(int8(model).onnx.parent), WORK / "full.onnx"
+    graph, images, target = bundle.graph(Role.FLOAT), _images(bundle, DATA / model.dataset), TARGETS["jetpack6"]
+    planner = planning.Int8Planner(
+        graph, (), task_for(bundle.manifest.signature, 0.25), target, ExportOptions(), SILENT
+    )
+    with mock.patch.object(planning, "SHARES", (1.0,)):
+        plan, _ = planner.plan(images.calibrate, images.search.first(8), lambda _: True)
+    path.write_bytes(files.to_bytes(lower(graph, plan, target)))
+    record(f"{model.name}: error with {judge().share(path)['share']:.0f}% of the work in INT8", error_of(model, path))
+
+
+def _against_onnxruntime(name, measure, source, dataset, **options):
+    """Its quantiser is tuned as TensorRT needs: symmetric, by channel, min-max, and on Conv inputs only."""
+    ours = deploykit.export(source, precision="int8", data=dataset, output=WORK / name, **options)
+    feeds = iter(_feeds(Bundle.open(ours.folder), dataset, 96))
+    quantization.quantize_static(
+        onnx.load(ours.folder / "float.onnx"),
+        WORK / "ort.onnx",
+        type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})(),
+        op_types_to_quantize=["Conv"],
+        per_channel=True,
+        extra_options={
+            "ActivationSymmetric": True,
+            "QuantizeBias": False,
+            "OpTypesToExcludeOutputQuantization": ["Conv"],
+        },
+    )
+    theirs = deploykit.check(source, WORK / "ort.onnx", data=dataset, **options).parity.agreement[measure]
+    record(
+        f"{name}: {measure}, percent, against ONNX Runtime's",
+        100 * ours.parity.agreement[measure],
+        at_most=100 * theirs,
+    )
+
+
+def measure():
+    torch.save(timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict(), WORK / "resnet18.pth")
+    _against_onnxruntime(
+        "resnet18", "probability moved", WORK / "resnet18.pth", DATA / "coco" / "images", arch="timm:resnet18"
+    )
+    _against_onnxruntime("demo", "box mismatch (1 - IoU)", DEMO, ROOT / "calibration" / "demo")
+    for model in SHARED:
+        _against_modelopt(model)
+    for model in SHARED:
+        _at_full_share(model)
+        for seed in (1, 2):
+            record(f"  error on the images of seed {seed}", error_of(model, int8(model, seed).onnx))

@@ -1,0 +1,51 @@
+"""The shared models as other tools export them."""
+
+import shutil
+import sys
+from functools import cache
+
+import onnx
+import onnxsim
+import onnxslim
+import timm
+import torch
+
+from benchmarks.common import MODELS, WORK, YOLO11
+from deploykit.core.options import SourceOptions
+from deploykit.onnxkit import files
+from deploykit.sources import open_source
+
+
+@cache
+def traced(model):
+    """PyTorch's trace, untouched: the reference, and what the graph tools start from."""
+    if model.file.endswith(".onnx"):
+        return MODELS / model.file
+    given = dict(zip(model.loading[::2], model.loading[1::2], strict=True))
+    options = SourceOptions(code=[MODELS], arch=given.get("--arch"), imgsz=given.get("--imgsz"))
+    with open_source(MODELS / model.file, options) as source:
+        (path := WORK / f"{model.name}.traced.onnx").write_bytes(files.to_bytes(source.raw))
+    return path
+
+
+@cache
+def simplified(model, tool):
+    graph, path = onnx.load(traced(model)), WORK / f"{model.name}.{tool}.onnx"
+    onnx.save(onnxslim.slim(graph) if tool == "onnxslim" else onnxsim.simplify(graph)[0], path)
+    return path
+
+
+@cache
+def by_ultralytics(size):
+    from ultralytics import YOLO
+
+    sys.path.append(str(MODELS))
+    return YOLO(shutil.copyfile(MODELS / YOLO11.file, WORK / f"ultralytics{size}.pt")).export(format="onnx", imgsz=size)
+
+
+def merged_by_timm(model):
+    network, path = timm.create_model(model.name, num_classes=100), WORK / f"{model.name}.timm.onnx"
+    network.load_state_dict(torch.load(MODELS / model.file))
+    merged = timm.utils.reparameterize_model(network.eval())
+    torch.onnx.export(merged, (torch.zeros(1, 3, 128, 128),), path, dynamo=False)
+    return path

@@ -1,0 +1,43 @@
+"""What a Jetson does. `make test-portable` runs this on Python 3.10 with numpy 1.26, and no PyTorch installed."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).resolve().parent
+IMAGES = HERE.parent.parent / "calibration" / "demo" / "images" / "val"
+# Importing PyTorch fails, even where it is installed.
+MAIN = "import sys; sys.modules['torch'] = None; from deploykit.cli import main; main()"
+
+
+def run(*arguments):
+    done = subprocess.run([sys.executable, "-c", MAIN, *map(str, arguments), "--json"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(params=sorted((HERE / "bundles").iterdir()), ids=lambda path: path.name)
+def released(request, tmp_path):
+    """A bundle as each released format wrote it. These files must never be written again."""
+    return shutil.copytree(request.param, tmp_path / "bundle")
+
+
+def test_a_released_bundle_still_passes_its_check(released):
+    parity = run("check", released)["parity"]
+    assert (parity["verdict"], parity["precision"]) == ("simulated on the CPU", "int8")
+
+
+def test_a_released_bundle_still_builds(released):
+    pytest.importorskip("tensorrt_rtx_bindings")
+    assert run("build", released, "--compute-capability", "8.6")["verdict"] == "built, not run"
+
+
+def test_an_onnx_file_exports_to_int8(released, tmp_path):
+    options = ("--precision", "int8", "--task", "classify", "--mean", "0.5", "--data", IMAGES)
+    result = run("export", released / "float.onnx", *options, "-o", tmp_path / "again")
+    assert result["int8_share"] > 0.8
+    assert run("check", released / "float.onnx", tmp_path / "again")["parity"]["passed"]
