@@ -22,8 +22,9 @@ from deploykit.precision.wide import fp32_layers
 from deploykit.tasks.base import Task
 
 RANGE_IMAGES = 16  # Enough to find what leaves FP16's range, given the headroom that is kept.
-# The shares of the eligible work to keep in INT8. Each is tried only if the one before it misses the budget.
+# The shares of the work to keep in INT8. Each is tried only if the one before it misses the budget.
 SHARES = (0.9, 0.8, 0.65, 0.45, 0.25)
+_SLACK = 0.07  # Layers that the user keeps in float use up the search's first tenth, but leave it 3% of the rest.
 
 
 def plan_fp16(model: ir.Model, task: Task, batches: Iterable[Batch]) -> Plan:
@@ -44,14 +45,12 @@ class Int8Planner:
         """The plan with the most INT8 that is within the budget, or else the last one tried; and which it is."""
         calibration, floats = self._calibrate(calibrate)
         sites = search.measure_sites(calibration, self.task, rank, self.progress)
-        # What the user or the target rules out is not charged to the search, and all else that stays in float is.
         given_up = eligibility.excluded(self.model.graph, self.options, self.target)
-        work = search.work_of(
-            [node for node in self.model.graph if node.op_type == "Conv" and node.name not in given_up]
-        )
+        convs = [node for node in self.model.graph if node.op_type == "Conv"]
+        work, eligible = search.work_of(convs), search.work_of([conv for conv in convs if conv.name not in given_up])
         chooser = search.Chooser(sites, self.target.cost)
         for share in SHARES:
-            chosen = chooser.choose(share * work)
+            chosen = chooser.choose(min(share * work, (share + _SLACK) * eligible))
             with self.progress.stage("Choosing scales"):
                 plan = search.best_plan(calibration, chosen, self.task, rank)
             plan = replace(plan, layers=plan.layers | _explained(sites, set(chosen)) | floats)
