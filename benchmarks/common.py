@@ -2,13 +2,18 @@
 
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
+
+from typer.testing import CliRunner
+
+from deploykit.cli import app
 
 ROOT = Path(__file__).resolve().parent.parent
 ASSETS = Path(os.environ.get("DEPLOYKIT_ASSETS", ROOT.parent / "shared")).resolve()
@@ -47,11 +52,19 @@ MOBILEONE, FASTERNET = _from_timm("mobileone_s0"), _from_timm("fasternet_t0")
 SHARED = (YOLO11, YOLO13, YOLO5, PFLD, MOBILEONE, FASTERNET)
 
 
+def _is_reference(path):
+    return path.parent == MODELS or path.name.endswith(".traced.onnx")
+
+
 @cache
 def judge():
     spec = importlib.util.spec_from_file_location("judge", ASSETS / "tools" / "judge.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    outputs = module.outputs
+    # The trace is the reference of every comparison, and the slowest graph to run.
+    kept = lru_cache(1)(lambda path, name: list(outputs(path, name)))
+    module.outputs = lambda path, name: (kept if _is_reference(path) else outputs)(path, name)
     return module
 
 
@@ -59,8 +72,8 @@ def judge():
 class Run:
     code: int
     output: str
-    seconds: float
-    gigabytes: float
+    seconds: float = math.nan
+    gigabytes: float = math.nan
 
     @property
     def result(self):
@@ -82,8 +95,12 @@ def command(*arguments):
 
 
 @cache
-def export(name, *arguments):
-    return command("export", *arguments, "-o", WORK / name, "--json")
+def export(name, *arguments, timed=False):
+    words = ["export", *map(str, arguments), "-o", str(WORK / name), "--json"]
+    if timed:
+        return command(*words)
+    outcome = CliRunner().invoke(app, words, catch_exceptions=False)
+    return Run(outcome.exit_code, outcome.stdout)
 
 
 def record(what, value, *, at_least=None, at_most=None):

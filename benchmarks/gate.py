@@ -33,10 +33,13 @@ def _polygraphy_passes(reference, candidate):
 
 def _planted():
     healthy = faults.export(faults.demo_model(), WORK / "healthy.onnx")
+    (images := WORK / "few").mkdir(exist_ok=True)
+    for image in sorted((ROOT / "calibration/demo/images/val").iterdir())[:16]:
+        shutil.copy(image, images)
     ours = theirs = 0
     for plant, _ in faults.FAULTS.values():
         path = plant(WORK / "faulty.onnx")
-        ours += not deploykit.check(DEMO, path).parity.passed
+        ours += not deploykit.check(DEMO, path, data=images).parity.passed
         theirs += not _polygraphy_passes(healthy, path)
     record(f"planted faults caught, of {len(faults.FAULTS)}", ours, at_least=len(faults.FAULTS))
     record("  by Polygraphy", theirs)

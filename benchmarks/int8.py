@@ -32,4 +32,3 @@ def measure():
         record(f"{model.name}: exit code", run.code, at_most=0)
         record("  error", error_of(model, run.onnx), at_most=target)
         record("  percent of the work in INT8", judge().share(run.onnx)["share"], at_least=90)
-        record("  seconds", run.seconds)

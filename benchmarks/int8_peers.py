@@ -31,7 +31,8 @@ QUANTISE = """
 import sys, numpy
 from modelopt.onnx.quantization import quantize
 source, images, output = sys.argv[1:]
-quantize(source, calibration_data=numpy.load(images), calibration_method="max", calibration_eps=["cpu"], output_path=output)
+data = numpy.load(images)
+quantize(source, calibration_data=data, calibration_method="max", calibration_eps=["cpu"], output_path=output)
 """
 
 
@@ -103,5 +104,4 @@ def measure():
         _against_modelopt(model)
     for model in SHARED:
         _at_full_share(model)
-        for seed in (1, 2):
-            record(f"  error on the images of seed {seed}", error_of(model, int8(model, seed).onnx))
+        record("  error with the images of seed 1", error_of(model, int8(model, 1).onnx))

@@ -10,7 +10,7 @@ from benchmarks.int8 import strongly_typed
 
 
 def measure():
-    run = export("main", *YOLO11.source, "--fp16-pconv")
+    run = export("main", *YOLO11.source, "--fp16-pconv", timed=True)
     scores = judge().error(YOLO11.dataset, peers.traced(YOLO11), run.onnx)
     record("yolo11n_partial --fp16-pconv: seconds", run.seconds, at_most=60)
     record("  peak GB", run.gigabytes, at_most=3)
@@ -20,11 +20,11 @@ def measure():
     record("  error", scores["error"])
     record("  TensorRT-RTX: kernels", (engine := judge().engine(strongly_typed(run)))["kernels"])
     record("  TensorRT-RTX: MB moved", engine["megabytes"])
-    large = export("main640", *YOLO11.source, "--fp16-pconv", "--imgsz", 640)
+    large = export("main640", *YOLO11.source, "--fp16-pconv", "--imgsz", 640, timed=True)
     record("  at 640 px: exit code", large.code, at_most=0)
     record("  at 640 px: seconds", large.seconds, at_most=240)
 
-    demo = export("demo", DEMO, "--fp16-pconv")
+    demo = export("demo", DEMO, "--fp16-pconv", timed=True)
     record("the demo --fp16-pconv: seconds", demo.seconds)
     for arguments, limit in ((("check", demo.onnx.parent), 3), (("--help",), 0.3)):
         seconds = statistics.median(command(*arguments).seconds for _ in range(5))
@@ -33,7 +33,9 @@ def measure():
     record("peak memory with 2,000 calibration images, over that with 200", many / few, at_most=1.2)
 
     if fork := os.environ.get("DEPLOYKIT_YOLOV13"):
-        forked = export("fork", MODELS / "yolov13n_partial.pt", "--code", MODELS, "--code", fork, "--fp16-pconv")
+        forked = export(
+            "fork", MODELS / "yolov13n_partial.pt", "--code", MODELS, "--code", fork, "--fp16-pconv", timed=True
+        )
         record("yolov13n_partial.pt with its fork: exit code", forked.code, at_most=0)
     else:
         print("     yolov13n_partial.pt was not tried: set DEPLOYKIT_YOLOV13 to a checkout of iMoonLab/yolov13")
@@ -44,4 +46,4 @@ def _calibrated_on(count):
     (folder := WORK / f"images{count}").mkdir(exist_ok=True)
     for index in range(count):
         shutil.copyfile(images[index % len(images)], folder / f"{index}.jpg")
-    return export(f"demo{count}", DEMO, "--fp16-pconv", "--calib", folder)
+    return export(f"demo{count}", DEMO, "--fp16-pconv", "--calib", folder, timed=True)

@@ -35,7 +35,7 @@ def test_the_summary_says_what_happened_and_what_comes_next(demo_export):
     outcome, folder = demo_export
     headline, *rows = outcome.stdout.splitlines()
     assert (outcome.exit_code, headline) == (0, "INT8, with 3 PConvs in FP16")
-    assert [row.split()[0] for row in rows] == "Rewritten Work Size INT8 Accuracy Agreement Verdict Bundle Next".split()
+    assert " ".join(row.split()[0] for row in rows) == "Rewritten Work Size INT8 Accuracy Agreement Verdict Bundle Next"
     assert rows[-1].endswith(f"deploykit build {folder}")
     assert "recorded in the checkpoint" in outcome.stderr
 
@@ -115,14 +115,14 @@ class TestTheFolder:
 
     @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])
     def test_a_write_that_fails_leaves_the_earlier_bundle_whole(self, bundle, small, monkeypatch, error):
-        earlier, before = contents(bundle), set(os.listdir())
+        earlier, before = contents(bundle), set(Path().iterdir())
 
         def fail(_):
             raise error
 
         monkeypatch.setattr(os, "fsync", fail)
         assert run("export", small, "-o", bundle).exit_code in (2, 130)
-        assert (contents(bundle), set(os.listdir())) == (earlier, before)
+        assert (contents(bundle), set(Path().iterdir())) == (earlier, before)
 
     def test_a_kill_between_the_two_renames_loses_nothing(self, bundle):
         bundle.rename(f".{bundle}.earlier")
@@ -186,7 +186,7 @@ def test_an_operator_that_the_target_lacks_is_named_with_its_module():
 
 def test_inspect_shows_blocks_and_reasons_and_writes_nothing():
     outcome = run("inspect", DEMO)
-    assert (outcome.exit_code, os.listdir()) == (0, [])
+    assert (outcome.exit_code, list(Path().iterdir())) == (0, [])
     for text in ("neck.m.0.cv2: channels 0 to 32 of 64", "46 to ", "Declined", "jetpack5    has every operator"):
         assert text in outcome.stdout
 

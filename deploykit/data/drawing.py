@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from deploykit.data.dataset import Dataset
-from deploykit.data.yolo import read_boxes
+from deploykit.data.yolo import first_class
 
 CALIBRATION_IMAGES, SEARCH_IMAGES, JUDGE_IMAGES = 192, 128, 1000
 _SPARE = 4  # Labels are read for this many candidates an image drawn, so a huge dataset costs no more.
@@ -25,8 +25,7 @@ def across_classes(dataset: Dataset, images: Sequence[str], count: int, seed: in
     """Up to `count` images, in an order whose every prefix covers the classes as evenly as it can."""
     by_class = defaultdict(list)
     for image in random.Random(seed).sample(images, min(len(images), count * _SPARE)):
-        classes = read_boxes(image)[:1, 0].tolist() if dataset.has_boxes else [Path(image).parent]
-        by_class[tuple(classes)].append(image)
+        by_class[first_class(image) if dataset.has_boxes else Path(image).parent].append(image)
     return [image for image in chain.from_iterable(zip_longest(*by_class.values())) if image][:count]
 
 

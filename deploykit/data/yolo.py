@@ -78,6 +78,12 @@ def label_file(image: str) -> Path:
     return (Path(before or os.sep, "labels", after) if found else Path(image)).with_suffix(".txt")
 
 
+def first_class(image: str) -> str:
+    """As written, so that it serves pose and other labels too."""
+    file = label_file(image)
+    return next((line.split()[0] for line in text_lines(file) if line.strip()), "") if file.exists() else ""
+
+
 def read_boxes(image: str) -> Array:
     """Rows of class, x1, y1, x2, y2, as fractions of the image. A polygon gives the box around it."""
     file, rows = label_file(image), []

@@ -9,7 +9,7 @@ from onnx_ir.passes import common
 from deploykit.core.record import Tensors
 from deploykit.onnxkit import files, provenance
 from deploykit.onnxkit.activations import mark_activations
-from deploykit.onnxkit.nodes import add_constant, constant, variables
+from deploykit.onnxkit.nodes import add_constant, constant, operands, variables
 from deploykit.onnxkit.session import annotate_shapes
 
 # Merging layers is left to our own rules, which work in float64 and keep track of names and origins.
@@ -45,6 +45,9 @@ def _gather_constants(model: ir.Model) -> None:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.IdentityEliminationPass()(model)
     for node in model.graph:
+        if node.op_type == "CastLike" and (dtype := operands(node)[1].dtype) is not None:  # A Cast can be folded.
+            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", int(dtype))
+            node.resize_inputs(1)
         scalar = constant(node, 0) if node.op_type == "Unsqueeze" and not variables(node) else None
         if scalar is not None and (axes := constant(node, 1)) is not None and not node.outputs[0].is_graph_output():
             vector = add_constant(model.graph, np.expand_dims(scalar, tuple(axes)), f"{node.name}/constant")

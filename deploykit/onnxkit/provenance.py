@@ -32,6 +32,10 @@ class Origin:
 
     @property
     def label(self) -> str:
+        """As `module`, but a run of numbered stages is `model.10-13`, since their container is the whole network."""
+        inner = {path.removeprefix(self.module).lstrip(".").partition(".")[0] for path in self.modules}
+        if self.module and all(map(str.isdecimal, inner)):
+            return f"{self.module}.{min(inner, key=int)}-{max(inner, key=int)}"
         return self.module or min(self.modules, default="")
 
 

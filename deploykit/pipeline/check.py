@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from deploykit.bundle.folder import replace_file
+from deploykit.bundle.folder import writing
 from deploykit.bundle.manifest import Role, sha256
 from deploykit.bundle.reading import Bundle
 from deploykit.bundle.writing import MODEL
@@ -125,9 +125,16 @@ def _judge(
 ) -> CheckResult:
     result = CheckResult(subject=title, parity=gate.run(cases, other_checks), notes=tuple(notes))
     if options.junit:
-        replace_file(options.junit, ci.junit(result))
+        _save(options.junit, ci.junit(result))
     if options.markdown:
-        replace_file(options.markdown, ci.markdown(result))
+        _save(options.markdown, ci.markdown(result))
     if options.report:
-        replace_file(options.report, check_page(result, evidence_from(gate, blocks)).encode())
+        _save(options.report, check_page(result, evidence_from(gate, blocks)).encode())
     return result
+
+
+def _save(path: Path, content: bytes) -> None:
+    """In place, since a CI runner may hand over a pipe, or a file that it holds open."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)

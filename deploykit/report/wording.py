@@ -73,7 +73,7 @@ def parity_rows(parity: Parity) -> Iterator[Row]:
     if parity.accuracy:
         yield "Accuracy", _accuracy(parity.accuracy)
     if parity.agreement:
-        yield "Agreement", ", ".join(f"{name} {share:.2%}" for name, share in parity.agreement.items())
+        yield "Agreement", "; ".join(f"{name}: {share:.2%}" for name, share in parity.agreement.items())
     for check in parity.checks:
         if not check.passed:
             yield "Failed", failure(check)

@@ -77,7 +77,11 @@ def _refusal(what: str) -> DeploykitError:
 def _forward_method(owner: object, name: str) -> object:
     """`getattr`, as pickle spells `self.forward = self.forward_split_cat` and `torch.relu`."""
     method = getattr(type(owner), name, None)
-    if isinstance(owner, nn.Module) and "forward" in name and isinstance(method, types.FunctionType):
+    if (
+        isinstance(owner, nn.Module)
+        and name.lstrip("_").startswith("forward")
+        and isinstance(method, types.FunctionType)
+    ):
         return types.MethodType(method, owner)
     if owner is torch._C._VariableFunctionsClass and name in _ACTIVATIONS:  # type: ignore[attr-defined]
         return getattr(torch, name)

@@ -57,8 +57,8 @@ TARGETS = {
         # TensorRT 8.5 fails on an INT8 depthwise convolution: NVIDIA/TensorRT#3385.
         replace(_JETPACK6, name="jetpack5", operators=operators.SINCE_8_5, int8_depthwise=False),
         _JETPACK6,
-        replace(_JETPACK6, name="jetpack7", operators=operators.SINCE_10),
-        replace(_JETPACK6, name="tensorrt", operators=operators.SINCE_10, dialect=Dialect.STRONG, opset=19),
+        replace(_JETPACK6, name="jetpack7"),
+        replace(_JETPACK6, name="tensorrt", dialect=Dialect.STRONG, opset=19),
         replace(
             _JETPACK6,
             name="onnxruntime",

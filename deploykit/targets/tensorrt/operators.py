@@ -15,4 +15,3 @@ _IN_8_5 = """
 """
 SINCE_8_5 = frozenset(_IN_8_5.split())
 SINCE_8_6 = SINCE_8_5 | {"IsInf", "LayerNormalization"}
-SINCE_10 = SINCE_8_6 | {"CastLike"}
