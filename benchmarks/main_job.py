@@ -33,9 +33,8 @@ def measure():
     record("peak memory with 2,000 calibration images, over that with 200", many / few, at_most=1.2)
 
     if fork := os.environ.get("DEPLOYKIT_YOLOV13"):
-        forked = export(
-            "fork", MODELS / "yolov13n_partial.pt", "--code", MODELS, "--code", fork, "--fp16-pconv", timed=True
-        )
+        code = ("--code", MODELS, "--code", fork)  # In its own process, since the fork replaces `ultralytics`.
+        forked = export("fork", MODELS / "yolov13n_partial.pt", *code, "--fp16-pconv", timed=True)
         record("yolov13n_partial.pt with its fork: exit code", forked.code, at_most=0)
     else:
         print("     yolov13n_partial.pt was not tried: set DEPLOYKIT_YOLOV13 to a checkout of iMoonLab/yolov13")
