@@ -182,6 +182,14 @@ class TestFurtherSavings:
         model, _ = rewritten(block)
         assert shape_of(model.graph[-1].inputs[0])[1] == 16  # Eight are constant but not zero, and must stay.
 
+    @pytest.mark.parametrize(
+        ("function", "left"), [(functional.silu, C), (lambda x: x + x.sigmoid(), 2 * C), (torch.sigmoid, 2 * C)]
+    )
+    def test_a_channel_of_zeros_goes_only_if_its_activation_keeps_it_so(self, function, left):
+        block = Net(lambda m, x: m.b(function(m.a(x))), a=conv(3, C, 2 * C), b=conv(3, 2 * C))
+        block.a.weight.data[:C] = 0
+        assert shape_of(rewritten(block)[0].graph[-1].inputs[0])[1] == left
+
     def test_channels_are_aligned_through_a_ghost_module(self):
         ghost = Net(
             lambda m, x: m.out(torch.cat([u := m.a(x).relu(), m.b(u).relu()], 1)),

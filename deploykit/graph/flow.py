@@ -19,9 +19,8 @@ FOREIGN = NEW = -1
 _POOLS = frozenset({"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"})
 _MOST_TENSORS = 24
 
-Selection = Callable[
-    [Array], Array
-]  # From what a tensor's channels carry, to the positions to keep, with NEW for zeros.
+# From what a tensor's channels carry, to the positions to keep, with NEW for a channel of zeros.
+Selection = Callable[[Array], Array]
 
 
 def layer_of(node: ir.Node) -> tuple[Affine, Array] | None:

@@ -51,6 +51,7 @@ class Comparison:
     remedy: str = ""
     limits: Limits = field(default_factory=Limits)
     decodes: bool = True  # An intermediate graph is only compared numerically.
+    slack: float = 1  # Widens the limits on agreement.
     outliers: list[Outlier] = field(default_factory=list)  # The worst first.
     run_error: str = ""
     _faults: Counter[str] = field(default_factory=Counter)
@@ -105,7 +106,8 @@ class Comparison:
 
     @cached_property
     def agreement(self) -> list[Measure]:
-        return self.task.agreement(self._reference, self._candidate) if self.images else []
+        measures = self.task.agreement(self._reference, self._candidate) if self.images else []
+        return [measure._replace(limit=measure.limit * self.slack) for measure in measures]
 
     @cached_property
     def accuracy(self) -> Accuracy | None:

@@ -31,6 +31,7 @@ from deploykit.sources.formats import is_checkpoint
 from deploykit.tasks import task_for
 
 _RUNTIME_DIFFERS = "The bundle was made from another model, or this ONNX Runtime gives other results."
+_SAMPLE_SLACK = 1.5  # A dozen samples stray from the many images that the export passed on.
 
 
 def check(first: Path, second: Path | None, options: CheckOptions, progress: Progress = SILENT) -> CheckResult:
@@ -49,6 +50,7 @@ def check(first: Path, second: Path | None, options: CheckOptions, progress: Pro
 def _bundle_alone(bundle: Bundle, options: CheckOptions, progress: Progress) -> CheckResult:
     gate = _gate_for(bundle, options)
     if options.data is None:
+        gate.final.comparison.slack = _SAMPLE_SLACK
         return _judge(str(bundle.folder), gate, bundle.samples(), options)
     # The samples tie float.onnx to PyTorch, so it can stand in for PyTorch on other images.
     images = _images(open_dataset(options.data), bundle.manifest.signature, options, progress)
@@ -76,6 +78,8 @@ def _bundle_against(model: Path, bundle: Bundle, options: CheckOptions, progress
         batches: Iterable[Batch] = (sample.batch for sample in bundle.samples())
         if subject.dataset:
             batches = chain(probes(signature, options.seed), _images(subject.dataset, signature, options, progress))
+        else:
+            gate.final.comparison.slack = _SAMPLE_SLACK
         cases, blocks = expected(source.reference, batches), bundle.manifest.result.rewrites.blocks
         return _judge(f"{bundle.folder} against {model}", gate, cases, options, [fresh], subject.image_notes, blocks)
 

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from deploykit.core.record import Array
 from deploykit.graph.driver import Driver, Offer
 from deploykit.graph.flow import FOREIGN, Flow, layer_of
-from deploykit.onnxkit.activations import activation_after
-from deploykit.onnxkit.nodes import operands
+from deploykit.onnxkit.activations import activation_after, activation_before
+from deploykit.onnxkit.nodes import made_by, operands
 
-_MOVES_ZERO = frozenset({"Clip", "Conv", "HardSigmoid", "Sigmoid", "Softplus"})
+_ZERO_AT_ZERO = frozenset({"Elu", "HardSwish", "LeakyRelu", "Relu", "Tanh"})
 
 
 def dead_channels(node: ir.Node, driver: Driver) -> Iterator[Offer]:
@@ -23,14 +23,23 @@ def dead_channels(node: ir.Node, driver: Driver) -> Iterator[Offer]:
         if layer := layer_of(mixer):
             read = flow.carried(operands(mixer)[0])[_any_along(layer[0].kernel, 1)]
             alive[read[read != FOREIGN]] = True
-    makers = {maker.op_type for value in flow.tensors if (maker := value.producer()) and maker is not node}
-    if not makers & _MOVES_ZERO:
+    if all(map(_keeps_zero, flow.tensors - {node.outputs[0]})):
         activation = activation_after(node.outputs[0])
         rectified = activation is not None and [each.op_type for each in activation.nodes] == ["Relu"]
         alive &= _any_along(own[0].kernel, 0) | (own[1] > 0 if rectified else own[1] != 0)
     if alive.any() and not alive.all():
         keep = np.r_[alive, True]  # FOREIGN indexes the last entry.
         yield Offer("dead channels dropped", partial(flow.rebuilt, lambda carried: np.flatnonzero(keep[carried])))
+
+
+def _keeps_zero(value: ir.Value) -> bool:
+    """Whether the step that makes `value` leaves a channel of zeros as it is."""
+    if (activation := activation_before(value)) is None:
+        return not made_by(value, "Conv")
+    first, last = activation.nodes[0], activation.nodes[-1]
+    return (first is last and last.op_type in _ZERO_AT_ZERO) or (
+        last.op_type == "Mul" and activation.input in last.inputs
+    )
 
 
 def _any_along(kernel: Array, axis: int) -> Array:
