@@ -75,6 +75,7 @@ class Chatty(nn.Module):
         (["small.pt", "--fp16-pconv"], "INT8 needs images", "--data"),
         (["small.pt", "--data", "nowhere"], "nowhere does not exist", "data.yaml"),
         (["small.pt", "--data", DEMO_DATA], "Nothing says how", "--mean"),
+        (["small.pt", "--data", DEMO_DATA / "images/val/000.jpg"], "one image", "its folder"),
         (["small.pt", "--imgsz", "big"], "not a size", "384x640"),
         (["small.pt", "--target", "orin"], "no target called orin", "jetpack6"),
         (["small.pt", "--target", "onnxruntime", "--precision", "fp16"], "has no fp16", "fp32"),
@@ -94,6 +95,13 @@ def test_bad_input_exits_2_and_leaves_the_bundle(bundle, small, arguments, cause
     said, advised = outcome.stderr.splitlines()[-2:]
     assert (outcome.exit_code, cause in said, remedy in advised) == (2, True, True)
     assert contents(bundle) == earlier
+
+
+def test_a_diverged_checkpoint_is_named(few_images):
+    model = nn.Conv2d(3, 4, 1)
+    model.weight.data[0] = float("nan")
+    outcome = run("export", save_checkpoint("nan.pt", model), "--precision", "int8", "--data", few_images, "--mean", 0)
+    assert (outcome.exit_code, "diverged" in outcome.stderr) == (2, True)
 
 
 class TestTheFolder:

@@ -20,6 +20,8 @@ def open_dataset(path: Path) -> Dataset:
         return read_video(path)
     if path.is_file() and path.suffix.lower() == ".txt":
         return read_list(path)
+    if path.is_file() and is_image(path.name):
+        raise DeploykitError(f"{path} is one image, not a dataset.", "Name its folder.")
     description = path / "data.yaml" if path.is_dir() else path
     return read_yaml(description) if description.is_file() else read_folder(path)
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from deploykit.core.errors import DeploykitError, listing
 from deploykit.core.options import Resize, SourceOptions, TaskName
 from deploykit.core.signature import Port, Preprocessing, Signature
@@ -33,15 +35,16 @@ def study(source: Source, path: Path, options: SourceOptions, data: Path | None)
     dataset = open_dataset(where) if (where := data or recorded) else default_dataset() if takes_images else None
 
     outputs = source.reference(probe(source.inputs, hints.preprocessing, 0).feeds)
-    by_labels = (
-        TaskName.CLASSIFY
-        if dataset and dataset.has_class_folders
-        else TaskName.LANDMARKS
-        if dataset and dataset.points
-        else None
-    )
+    if any(np.isnan(values).any() for values in outputs.values()):
+        raise DeploykitError(
+            f"{path} itself gives NaN.", "Its training has probably diverged. Use an earlier checkpoint."
+        )
     layout = find_layout(
-        outputs, shape[2:] if takes_images else (), len(hints.names), options.task, hints.task or by_labels
+        outputs,
+        shape[2:] if takes_images else (),
+        len(hints.names),
+        options.task,
+        hints.task or _task_of_labels(dataset),
     )
     known = hints.preprocessing or (Preprocessing(resize=Resize.LETTERBOX) if layout.task is TaskName.DETECT else None)
     signature = Signature(
@@ -61,6 +64,12 @@ def study(source: Source, path: Path, options: SourceOptions, data: Path | None)
     origin = "named with --data" if data else "recorded in the checkpoint" if recorded else "found there"
     notes = tuple(_about_input(signature, hints, options)), tuple(_about_images(dataset, origin, hints))
     return Subject(source, signature, dataset, hints.score if as_trained else None, *notes)
+
+
+def _task_of_labels(dataset: Dataset | None) -> TaskName | None:
+    if dataset and dataset.has_class_folders:
+        return TaskName.CLASSIFY
+    return TaskName.LANDMARKS if dataset and dataset.points else None
 
 
 def _preprocessing(known: Preprocessing | None, options: SourceOptions, channels: int) -> Preprocessing | None:

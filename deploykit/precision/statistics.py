@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.core.errors import DeploykitError
 from deploykit.core.parallel import ordered_map
 from deploykit.core.record import Array, Tensors
 from deploykit.data.batches import Batch
@@ -41,6 +42,11 @@ def channel_peaks(model: ir.Model, tensors: Iterable[str], batches: Iterable[Bat
     largest: Tensors = dict.fromkeys(tensors, np.zeros(1))
     for seen in watch(model, largest, batches):
         largest = {name: np.maximum(peak, np.abs(seen[name]).max((0, 2, 3))) for name, peak in largest.items()}
+    if broken := [name for name, peak in largest.items() if not np.isfinite(peak).all()]:
+        raise DeploykitError(
+            f"{broken[0]} is NaN or infinite on a calibration image, even in FP32.",
+            "Check the model, --mean and --std.",
+        )
     return largest
 
 
