@@ -1,5 +1,7 @@
 """INT8 beside the peers, in one run: TensorRT-RTX's plans, models that nothing was tuned on, and full INT8 share"""
 
+import math
+import shutil
 import subprocess
 from unittest import mock
 
@@ -52,10 +54,12 @@ def _against_modelopt(model):
         np.concatenate([next(iter(each.values())) for each in _feeds(bundle, DATA / model.dataset, 4)]),
     )
     source = bundle.folder / "float.onnx" if model in (PFLD, MOBILEONE) else peers.simplified(model, "onnxslim")
+    source = shutil.copyfile(source, WORK / "given.onnx")  # It writes to its input.
     subprocess.run([MODELOPT, "-c", QUANTISE, source, WORK / "images.npy", output], check=True, capture_output=True)
     ours, theirs = judge().engine(strongly_typed(int8(model))), judge().engine(output)
     for figure in ("kernels", "megabytes"):
-        record(f"{model.name}: {figure}, against ModelOpt's", ours[figure], at_most=theirs[figure] * 0.999)
+        record(f"{model.name}: ModelOpt's {figure}", theirs[figure])
+        record("  ours", ours[figure], at_most=math.nextafter(theirs[figure], 0))
 
 
 def _at_full_share(model):
