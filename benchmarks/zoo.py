@@ -44,7 +44,9 @@ def measure():
         arch = f"timm:{name}" if name in FROM_TIMM.split() else f"torchvision.models:{name}"
         model = _settled(timm.create_model(name) if arch.startswith("timm") else torchvision.models.get_model(name))
         torch.save(model.state_dict(), WORK / "zoo.pt")
-        result = deploykit.export(WORK / "zoo.pt", arch=arch, imgsz=224, mean=0, precision="fp32", output=WORK / "zoo")
+        result = deploykit.export(
+            WORK / "zoo.pt", arch=arch, imgsz=224, mean=0, std=1, precision="fp32", output=WORK / "zoo"
+        )
         record(f"{name}: failed checks", sum(not check.passed for check in result.parity.checks), at_most=0)
         if (merged := _merged_by_timm(model)) is not None:
             record("  convolutions, against timm's own merge", result.after.convolutions, at_most=merged)
