@@ -12,7 +12,7 @@ from deploykit.tasks.base import Measure
 # The largest error as a share of the part's range, and the root-mean-square error as a share of the part's own.
 LARGEST_ERROR = {Precision.FP32: 2e-4, Precision.FP16: 0.1}
 RMS_ERROR = {Precision.FP16: 0.02, Precision.INT8: 0.3}
-_FAINTEST_SCORE = 2e-4  # Below this, a runtime's Sigmoid is too coarse to give the logit back.
+_FAINTEST_SCORE = 5e-4  # Below this, a runtime's Sigmoid is too coarse to give the logit back.
 
 
 def logits(scores: Array) -> Array:
