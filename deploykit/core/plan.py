@@ -25,10 +25,15 @@ class Plan:
     """Everything `lower` needs beside the float graph. Layers and weights are keyed by node name."""
 
     precision: Precision
-    layers: dict[str, LayerPlan] = field(default_factory=dict)  # An unlisted node is FP16, or FP32 in an FP32 plan.
+    layers: dict[str, LayerPlan] = field(default_factory=dict)
     scales: dict[str, float] = field(default_factory=dict)  # The step at which INT8 layers read each tensor.
     weights: dict[str, Weights] = field(default_factory=dict)  # These replace the float graph's.
     saturated: frozenset[str] = frozenset()  # ReLUs that are left out, because INT8's lower limit does their work.
+
+    def layer(self, name: str) -> LayerPlan:
+        """An unlisted node is FP16, or FP32 in an FP32 plan."""
+        usual = Precision.FP32 if self.precision is Precision.FP32 else Precision.FP16
+        return self.layers.get(name) or LayerPlan(precision=usual)
 
     def layers_in(self, precision: Precision) -> set[str]:
         return {name for name, layer in self.layers.items() if layer.precision is precision}

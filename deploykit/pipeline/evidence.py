@@ -19,15 +19,15 @@ def evidence_from(gate: Gate, blocks: Sequence[Block]) -> Evidence:
     comparison, simulated = gate.final
     if comparison.run_error:
         return Evidence(comparison.task, comparison.outliers)
-    model, planned = (gate.planned[0], gate.planned[1].layers) if gate.planned else (simulated, {})
+    model, plan = gate.planned or (simulated, None)
     annotate_shapes(model, gate.example)
-    usual = Precision.FP16 if gate.planned and comparison.precision is Precision.INT8 else comparison.precision
+    in_float = Precision.FP32 if comparison.precision is Precision.INT8 else comparison.precision
     layers = []
     for node in model.graph:
-        observed = Precision.INT8 if is_int8(node) else Precision.FP32 if usual is Precision.INT8 else usual
-        layer = planned.get(name_of(node)) or LayerPlan(precision=observed)
+        observed = Precision.INT8 if is_int8(node) else in_float
+        layer = plan.layer(name_of(node)) if plan else LayerPlan(precision=observed)
         if (work := multiply_adds(node)) or layer.reason:
-            layers.append(Layer(label(node), node.op_type, work, layer))
+            layers.append(Layer(label(node), work, layer))
     return Evidence(
         comparison.task,
         comparison.outliers,

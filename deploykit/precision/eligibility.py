@@ -74,11 +74,11 @@ def _head(graph: ir.Graph) -> list[ir.Node]:
     module = reduce(or_, map(origin_of, last)).module if len(last) > 1 else ""
     if module:
         return [node for node in graph if module in _paths(node)]
-    return [node for end in last for node in _tower([end])]
+    return [node for end in last for node in _tower(end)]
 
 
-def _tower(ends: Sequence[ir.Node]) -> set[ir.Node]:
-    tower, pending = set(ends), list(ends)
+def _tower(end: ir.Node) -> set[ir.Node]:
+    tower, pending = {end}, [end]
     while pending:
         node = pending.pop()
         if node.op_type in ("Add", "Concat") and len(variables(node)) > 1:

@@ -79,8 +79,7 @@ def deployed_bytes(model: ir.Model, plan: Plan) -> int:
     """The size of the weights at the precision that each layer runs in."""
     sizes: dict[ir.Value, int] = {}
     for node in model.graph:
-        layer = plan.layers.get(name_of(node))
-        precision = layer.precision if layer else Precision.FP32 if plan.precision is Precision.FP32 else Precision.FP16
+        precision = plan.layer(name_of(node)).precision
         sizes |= {value: value.const_value.size * _WIDTHS[precision] for value in operands(node) if value.const_value}
     return sum(sizes.values())
 

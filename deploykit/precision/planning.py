@@ -43,9 +43,9 @@ class Int8Planner:
 
     def plan(self, calibrate: ImageSet, rank: ImageSet, within_budget: Callable[[Plan], bool]) -> tuple[Plan, bool]:
         """The plan with the most INT8 that is within the budget, or else the last one tried; and which it is."""
-        calibration, floats = self._calibrate(calibrate)
-        sites = search.measure_sites(calibration, self.task, rank, self.progress)
         given_up = eligibility.excluded(self.model.graph, self.options, self.target)
+        calibration, floats = self._calibrate(calibrate, given_up)
+        sites = search.measure_sites(calibration, self.task, rank, self.progress)
         convs = [node for node in self.model.graph if node.op_type == "Conv"]
         work, eligible = search.work_of(convs), search.work_of([conv for conv in convs if conv.name not in given_up])
         chooser = search.Chooser(sites, self.target.cost)
@@ -58,9 +58,9 @@ class Int8Planner:
                 return plan, True
         return plan, False
 
-    def _calibrate(self, images: ImageSet) -> tuple[Calibration, dict[str, LayerPlan]]:
+    def _calibrate(self, images: ImageSet, given_up: dict[str, LayerPlan]) -> tuple[Calibration, dict[str, LayerPlan]]:
         model, graph = self.model, self.model.graph
-        floats = eligibility.excluded(graph, self.options, self.target)
+        floats = dict(given_up)
         convs = self._remaining(floats)
         tracked = self.progress.track(images, "Measuring ranges", len(images))
         peaks = statistics.channel_peaks(model, map(name_of, placement.inputs_of(convs)), tracked)

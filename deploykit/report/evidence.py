@@ -12,7 +12,6 @@ from deploykit.tasks.base import Task
 
 class Layer(NamedTuple):
     module: str
-    operator: str
     work: int
     plan: LayerPlan
 
