@@ -17,6 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile.jetson
 
 # What JetPack 6 has: Python 3.10, numpy 1.26 and no PyTorch.
 PYTHON310 ?= python3.10

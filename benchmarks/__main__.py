@@ -6,7 +6,7 @@ import sys
 
 from benchmarks import common
 
-SECTIONS = ("main_job", "speed", "scaling", "int8", "zoo", "gate", "int8_peers")
+SECTIONS = ("main_job", "speed", "scaling", "int8", "zoo", "gate", "int8_peers", "tensorrt_names", "host", "docker")
 
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
 if not common.MODELS.is_dir():

@@ -4,6 +4,7 @@ Each function takes its command's options as keywords, and imports what it needs
 result; bad input raises `DeploykitError`.
 """
 
+import warnings
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from deploykit.core.errors import DeploykitError
 
 if TYPE_CHECKING:
-    from deploykit.core.results import BuildResult, CheckResult, ExportResult, Inspection
+    from deploykit.core.results import BenchResult, BuildResult, CheckResult, ExportResult, Inspection, PredictResult
+    from deploykit.predictor import Predictor
 
-__all__ = ["DeploykitError", "build", "check", "export", "inspect"]
+__all__ = ["DeploykitError", "bench", "build", "check", "export", "inspect", "load", "predict"]
 
 
 def export(model: str | PathLike[str], **options: Any) -> "ExportResult":
@@ -35,7 +37,7 @@ def check(first: str | PathLike[str], second: str | PathLike[str] | None = None,
 
 
 def build(bundle: str | PathLike[str], **options: Any) -> "BuildResult":
-    """Builds a bundle's TensorRT engine."""
+    """Builds a bundle's TensorRT engine, and verifies it."""
     from deploykit.core.options import BuildOptions
     from deploykit.core.validation import validated
     from deploykit.pipeline.build import build
@@ -50,3 +52,34 @@ def inspect(model: str | PathLike[str], **options: Any) -> "Inspection":
     from deploykit.pipeline.inspect import inspect
 
     return inspect(Path(model), validated(InspectOptions, options))
+
+
+def load(bundle: str | PathLike[str], **options: Any) -> "Predictor":
+    """A callable from images to findings. It warns if the CPU has to stand in for a GPU."""
+    from deploykit.bundle.reading import Bundle
+    from deploykit.core.options import RunOptions
+    from deploykit.core.validation import validated
+    from deploykit.predictor.loading import load
+
+    predictor = load(Bundle.open(Path(bundle)), validated(RunOptions, options))
+    for note in predictor.notes:
+        warnings.warn(note, stacklevel=2)
+    return predictor
+
+
+def predict(bundle: str | PathLike[str], source: str | PathLike[str], **options: Any) -> "PredictResult":
+    """Runs a bundle on an image, a folder or a video, and writes drawn results and JSON."""
+    from deploykit.core.options import PredictOptions
+    from deploykit.core.validation import validated
+    from deploykit.pipeline.predict import predict
+
+    return predict(Path(bundle), Path(source), validated(PredictOptions, options))
+
+
+def bench(bundle: str | PathLike[str], **options: Any) -> "BenchResult":
+    """Measures a bundle's latency and throughput."""
+    from deploykit.core.options import BenchOptions
+    from deploykit.core.validation import validated
+    from deploykit.pipeline.bench import bench
+
+    return bench(Path(bundle), validated(BenchOptions, options))

@@ -1,9 +1,10 @@
+import importlib.util
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 from typer.testing import CliRunner
 
 from deploykit.cli import app
@@ -12,17 +13,16 @@ ROOT = Path(__file__).resolve().parent.parent
 ASSETS = Path(os.environ.get("DEPLOYKIT_ASSETS", ROOT.parent / "shared")).resolve()
 DEMO, DEMO_DATA = ROOT / "examples" / "best.pt", ROOT / "calibration" / "demo"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+# A board runs `pytest -m gpu`, and has none of the packages that the other tests import.
+collect_ignore_glob = [] if importlib.util.find_spec("hypothesis") else ["test_*.py"]
 
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     """Bundles go to the current folder, and PyTorch draws its weights from a global generator."""
-    import torch
-
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

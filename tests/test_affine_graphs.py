@@ -19,6 +19,8 @@ from deploykit.targets import TARGETS
 CHANNELS, SIZE = 8, (11, 14)
 targets = st.sampled_from([TARGETS["jetpack6"], TARGETS["onnxruntime"]])
 
+SEEDED = settings(derandomize=True, deadline=None, database=None)
+
 
 class Builder:
     def __init__(self, draw):
@@ -120,7 +122,7 @@ def modules(model):
     return {module for node in model.graph for module in provenance.origin_of(node).modules}
 
 
-@settings(max_examples=150)
+@settings(SEEDED, max_examples=150)
 @given(tangles(), targets)
 def test_rewriting_keeps_outputs_and_names_and_never_costs_more(raw, target):
     model, _ = optimise(raw, [FEEDS], target)
@@ -137,7 +139,7 @@ def test_rewriting_keeps_outputs_and_names_and_never_costs_more(raw, target):
     assert sorted(node.name for node in again.graph) == sorted(node.name for node in model.graph)
 
 
-@settings(max_examples=60)
+@settings(SEEDED, max_examples=60)
 @given(planted_branches(), targets)
 def test_planted_branches_end_as_one_convolution(raw, target):
     # With a launch this dear, no kernel is too wide to be worth the merge.

@@ -22,8 +22,8 @@ def ultralytics():
     [
         ("yolo26n", "detect", 3),
         ("yolo11n-cls", "classify", 1),
-        ("yolo11n-pose", "tensors", 3),
-        ("yolo11n-seg", "tensors", 4),
+        ("yolo11n-pose", "pose", 3),
+        ("yolo11n-seg", "segment", 4),
     ],
 )
 def test_each_head_exports_with_its_parts_apart(ultralytics, name, task, parts):

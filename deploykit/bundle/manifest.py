@@ -20,6 +20,7 @@ class Role(Choice):
     SAMPLE = "sample"
     REPORT = "report"
     TRTEXEC = "trtexec"
+    CONVERTED = "converted"
 
 
 def sha256(path: Path) -> str:

@@ -1,4 +1,6 @@
-"""What `model.onnx` says about itself, in the keys and Python literals that Ultralytics reads."""
+"""What a model says about itself, in the keys that Ultralytics reads."""
+
+from typing import Any
 
 import onnx_ir as ir
 
@@ -6,20 +8,28 @@ from deploykit.core.options import TaskName
 from deploykit.core.signature import Signature
 
 
+def suits_ultralytics(signature: Signature) -> bool:
+    return bool(for_ultralytics(signature)) and not signature.inputs[0].takes_frames and not signature.top_k
+
+
+def for_ultralytics(signature: Signature) -> dict[str, Any]:
+    """Empty for a task that Ultralytics does not have."""
+    if not (signature.task.finds_objects or signature.task is TaskName.CLASSIFY):
+        return {}
+    port = signature.inputs[0]
+    return {
+        "task": signature.task.value,
+        "stride": signature.stride,
+        "batch": port.shape[0],
+        "channels": port.channels,
+        "imgsz": list(port.size),
+        "names": dict(enumerate(signature.names)),
+        "end2end": signature.part("labels") is not None,
+        "args": {"dynamic": bool(port.dynamic_axes), "nms": False},
+    } | ({"kpt_shape": list(signature.keypoints)} if signature.keypoints else {})
+
+
 def describe(model: ir.Model, signature: Signature) -> None:
     model.producer_name, model.producer_version = "deploykit", None
     model.metadata_props["deploykit.signature"] = signature.model_dump_json()
-    if signature.task in (TaskName.DETECT, TaskName.CLASSIFY):
-        port = signature.inputs[0]
-        batch, channels, *size = port.shape
-        fields = {
-            "task": signature.task.value,
-            "stride": signature.stride,
-            "batch": batch,
-            "channels": channels,
-            "imgsz": size,
-            "names": dict(enumerate(signature.names)),
-            "end2end": signature.part("labels") is not None,
-            "args": {"dynamic": bool(port.dynamic_axes), "nms": False},
-        }
-        model.metadata_props.update({key: str(value) for key, value in fields.items()})
+    model.metadata_props.update({key: str(value) for key, value in for_ultralytics(signature).items()})

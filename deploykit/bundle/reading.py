@@ -1,7 +1,7 @@
 """Opens a bundle. Every file is checked against its hash before it is used."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,8 +12,11 @@ from deploykit.bundle.folder import recover
 from deploykit.bundle.manifest import FILE_NAME, FORMAT, Artefact, Manifest, Role, Versioned, sha256
 from deploykit.core.errors import DeploykitError
 from deploykit.core.plan import Plan
+from deploykit.core.target import Dialect, TargetSpec
 from deploykit.onnxkit import files
 from deploykit.parity.comparison import Expected
+from deploykit.precision.lowering import lower
+from deploykit.targets import in_other_dialect, target_named
 
 _COPY_AGAIN = "Copy the whole bundle again, or export it again."
 
@@ -22,6 +25,7 @@ _COPY_AGAIN = "Copy the whole bundle again, or export it again."
 class Bundle:
     folder: Path
     manifest: Manifest
+    _whole: set[str] = field(default_factory=set, compare=False)  # The files whose hashes have been checked.
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -50,8 +54,9 @@ class Bundle:
             raise DeploykitError(f"The manifest names {artefact.path}, which lies outside the bundle.", _COPY_AGAIN)
         if not path.is_file():
             raise DeploykitError(f"{path} is missing from the bundle.", _COPY_AGAIN)
-        if sha256(path) != artefact.sha256:
+        if artefact.path not in self._whole and sha256(path) != artefact.sha256:
             raise DeploykitError(f"{path} has changed since the export: its hash differs.", _COPY_AGAIN)
+        self._whole.add(artefact.path)
         return path
 
     def _paths(self, role: Role) -> list[Path]:
@@ -66,6 +71,21 @@ class Bundle:
 
     def graph(self, role: Role) -> ir.Model:
         return files.load(self._paths(role)[0])
+
+    @property
+    def target(self) -> TargetSpec:
+        return target_named(self.manifest.result.target)
+
+    def graph_in(self, dialects: Collection[Dialect], plan: Plan | None = None) -> ir.Model:
+        """The deployed graph, lowered again if it is in none of these dialects, or if another plan is given."""
+        if self.target.dialect in dialects and plan is None:
+            return self.graph(Role.MODEL)
+        target = self.target if self.target.dialect in dialects else in_other_dialect(self.target)
+        return lower(self.graph(Role.FLOAT), plan or self.plan(), target)
+
+    def converted(self) -> dict[str, bytes]:
+        artefacts = (artefact for artefact in self.manifest.artefacts if artefact.role is Role.CONVERTED)
+        return {artefact.path: self._checked(artefact).read_bytes() for artefact in artefacts}
 
     def plan(self) -> Plan:
         return contents.unpack_plan(self._paths(Role.PLAN)[0], self._paths(Role.WEIGHTS)[0])

@@ -1,14 +1,14 @@
 """Writes a bundle, or after a failed gate the report alone."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
-from deploykit.bundle import contents
+from deploykit.bundle import contents, engines
 from deploykit.bundle.folder import recover, replace_file, replace_folder, writing
 from deploykit.bundle.manifest import FILE_NAME, Artefact, Manifest, Role
 from deploykit.bundle.reading import Bundle
@@ -19,11 +19,6 @@ from deploykit.onnxkit import files
 from deploykit.parity.comparison import Expected
 
 MODEL, REPORT, TRTEXEC, _RESULT = "model.onnx", "report.html", "trtexec.sh", "result.json"
-_ENGINES = ("model.engine", "model.rtx-sm*.engine")
-
-
-def engine_name(compute_capability: str | None = None) -> str:
-    return "model.engine" if compute_capability is None else f"model.rtx-sm{compute_capability.replace('.', '')}.engine"
 
 
 @dataclass(frozen=True)
@@ -34,6 +29,7 @@ class Contents:
     samples: Sequence[Expected]
     report: str
     trtexec: str | None
+    converted: Mapping[str, bytes]  # The files of a runtime that does not read ONNX.
 
 
 def require_usable(folder: Path) -> None:
@@ -64,6 +60,7 @@ def write_bundle(folder: Path, manifest: Manifest, held: Contents) -> None:
         (Role.WEIGHTS, "plan.npz", arrays),
         (Role.REPORT, REPORT, held.report.encode()),
         *([(Role.TRTEXEC, TRTEXEC, held.trtexec.encode())] if held.trtexec else []),
+        *((Role.CONVERTED, name, data) for name, data in held.converted.items()),
         *(
             (Role.SAMPLE, f"samples/{index:02}.npz", contents.pack_sample(case))
             for index, case in enumerate(held.samples)
@@ -83,8 +80,8 @@ def write_bundle(folder: Path, manifest: Manifest, held: Contents) -> None:
 def _written_before(folder: Path) -> list[Path]:
     if not (folder / FILE_NAME).exists():
         return []
-    engines = [Path(path.name) for pattern in _ENGINES for path in folder.glob(pattern)]
-    return engines + [Path(artefact.path) for artefact in Bundle.open(folder).manifest.artefacts]
+    built = [Path(path.name) for pattern in engines.PATTERNS for path in folder.glob(pattern)]
+    return built + [Path(artefact.path) for artefact in Bundle.open(folder).manifest.artefacts]
 
 
 def failure_folder(folder: Path) -> Path:

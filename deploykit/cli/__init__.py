@@ -5,10 +5,13 @@ from typing import Annotated
 
 import typer
 
+from deploykit.cli.bench import bench
 from deploykit.cli.build import build
 from deploykit.cli.check import check
+from deploykit.cli.doctor import doctor
 from deploykit.cli.export import export
 from deploykit.cli.inspect import inspect
+from deploykit.cli.predict import predict
 
 app = typer.Typer(
     help="From a trained vision checkpoint to a fast, verified model on an edge device.",
@@ -18,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (export, check, build, inspect):
+for command in (export, check, build, predict, bench, inspect, doctor):
     app.command()(command)
 
 

@@ -1,23 +1,30 @@
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from deploykit.cli import common
 from deploykit.core.options import BuildOptions
 
 
 def build(
-    bundle: Annotated[Path, Argument(help="The folder that export wrote.")],
+    bundle: common.Bundle,
+    data: common.Data = None,
+    dla: Annotated[int | None, Option(metavar="N", help="Use this DLA core, and the GPU for what it lacks.")] = None,
+    workspace: Annotated[
+        float | None, Option(metavar="GIB", help="Scratch memory, if not a quarter of what is free.")
+    ] = None,
+    ultralytics: Annotated[bool, Option("--ultralytics", help="Also write an engine that YOLO() loads.")] = False,
     compute_capability: Annotated[
         str | None, Option(metavar="X.Y", help="Build with TensorRT-RTX for such a GPU, which need not be present.")
     ] = None,
     as_json: common.Json = False,
 ) -> None:
-    """Build a bundle's TensorRT engine, on the device that will run it."""
+    """Build a bundle's TensorRT engine on the device that will run it, and verify it there."""
+    typed = dict(locals())
     with common.running(as_json):
+        options = common.options_from(BuildOptions, typed)
         from deploykit.pipeline.build import build
         from deploykit.report import terminal, wording
 
-        result = build(bundle, BuildOptions(compute_capability=compute_capability), terminal.Bars())
-    common.show(result, str(bundle), wording.build_rows(result), as_json=as_json)
+        result = build(bundle, options, terminal.Bars())
+    common.show(result, str(bundle), wording.build_rows(result), result.notes, as_json=as_json, passed=result.passed)

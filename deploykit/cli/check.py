@@ -13,6 +13,7 @@ def check(
     ],
     exported: Annotated[Path | None, Argument(help="A bundle, or an ONNX file from any exporter.")] = None,
     data: common.Data = None,
+    engine: common.Engine = None,
     max_drop: common.MaxDrop = None,
     min_score: Annotated[float | None, Option(metavar="POINTS", help="The worst score that passes.")] = None,
     atol: Annotated[float | None, Option(help="Hold each value to atol + rtol * |reference| instead.")] = None,
@@ -45,7 +46,7 @@ def check(
     common.show(
         result,
         wording.check_headline(result),
-        wording.parity_rows(result.parity),
+        (*wording.layer_rows(result.layers), *wording.parity_rows(result.parity)),
         result.notes,
         as_json=as_json,
         passed=result.parity.passed,

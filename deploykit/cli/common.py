@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from deploykit.core.errors import DeploykitError
-from deploykit.core.options import PConvForm, Resize, TaskName
+from deploykit.core.options import PConvForm, Provider, Resize, TaskName
 
 if TYPE_CHECKING:
     from deploykit.core.record import Record
@@ -44,6 +44,11 @@ Data = Annotated[
 MaxDrop = Annotated[float | None, Option(metavar="POINTS", help="The accuracy that may be lost, if not 1 point.")]
 Conf = Annotated[float | None, Option(metavar="P", help="The score from which you use a detection, if not 0.25.")]
 Seed = Annotated[int, Option(metavar="N", help="Draws other images and probes.", show_default=False)]
+Bundle = Annotated[Path, Argument(help="The folder that export wrote.")]
+Engine = Annotated[Path | None, Option(metavar="FILE", help="A TensorRT engine that was built from the bundle.")]
+OrtProvider = Annotated[Provider | None, Option(help="Run model.onnx on ONNX Runtime, with this provider.")]
+Threads = Annotated[int | None, Option(metavar="N", help="For a runtime on the CPU, if not its own choice.")]
+Iou = Annotated[float, Option(metavar="X", help="The overlap above which NMS drops a box.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -75,12 +80,9 @@ def running(as_json: bool) -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except (DeploykitError, OSError) as raised:
-        error = (
-            raised
-            if isinstance(raised, DeploykitError)
-            else DeploykitError(str(raised), "Check the path and its permissions.")
-        )
+    except (DeploykitError, OSError, ImportError) as raised:
+        remedy = "Run `deploykit doctor`." if isinstance(raised, ImportError) else "Check the path and its permissions."
+        error = raised if isinstance(raised, DeploykitError) else DeploykitError(str(raised), remedy)
         typer.echo(f"Error: {error}", err=True)
         if as_json:
             typer.echo(json.dumps({"error": error.cause, "remedy": error.remedy}))
@@ -95,6 +97,7 @@ def show(
     *,
     as_json: bool,
     passed: bool = True,
+    failure_code: int = GATE_FAILED,
 ) -> None:
     from deploykit.report import terminal
 
@@ -103,4 +106,4 @@ def show(
         typer.echo(result.model_dump_json(indent=2))
     else:
         terminal.print_summary(title, rows, passed=passed)
-    raise typer.Exit(0 if passed else GATE_FAILED)
+    raise typer.Exit(0 if passed else failure_code)

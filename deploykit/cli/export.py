@@ -25,6 +25,8 @@ def export(
     keep_float: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Modules to keep out of INT8. Repeatable.")
     ] = None,
+    raw_input: Annotated[bool, Option("--raw-input", help="Take BGR bytes, and normalise them in the graph.")] = False,
+    top_k: Annotated[int | None, Option(metavar="N", help="Pick the N best candidates in the graph.")] = None,
     pconv: common.PConv = PConvForm.AUTO,
     tune: Annotated[bool, Option("--tune", help="Choose forms by timing them here, on the target's runtime.")] = False,
     code: common.Code = None,
@@ -49,4 +51,5 @@ def export(
 
         result = export(model, options, terminal.Bars())
     rows = (*wording.export_rows(result), *wording.next_rows(result))
-    common.show(result, wording.headline(result), rows, result.notes, as_json=as_json, passed=result.parity.passed)
+    notes = (*result.notes, *(result.engine.notes if result.engine else ()))
+    common.show(result, wording.headline(result), rows, notes, as_json=as_json, passed=result.passed)

@@ -1,5 +1,6 @@
 """What a user can ask for. Free of heavy imports, so that `--help` is quick."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import Enum
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from deploykit.core.errors import DeploykitError
 
-DEFAULT_CONF = 0.25
+DEFAULT_CONF, DEFAULT_IOU = 0.25, 0.7
 
 
 class Choice(str, Enum):
@@ -37,9 +38,32 @@ class Resize(Choice):
 
 class TaskName(Choice):
     DETECT = "detect"
+    SEGMENT = "segment"
+    POSE = "pose"
+    OBB = "obb"
     CLASSIFY = "classify"
     LANDMARKS = "landmarks"
     TENSORS = "tensors"
+
+    @property
+    def finds_objects(self) -> bool:
+        return self in (TaskName.DETECT, TaskName.SEGMENT, TaskName.POSE, TaskName.OBB)
+
+
+class Provider(Choice):
+    CPU = "cpu"
+    CUDA = "cuda"
+    TENSORRT = "tensorrt"
+
+
+def _require_probability(flag: str, value: float | None) -> None:
+    if value is not None and not 0 < value < 1:
+        raise DeploykitError(f"{flag} {value} is out of range.", "Give a value between 0 and 1.")
+
+
+def _require_positive(flag: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise DeploykitError(f"{flag} is {value}.", "Give a number above 0.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +132,7 @@ class GateOptions(SourceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.conf is not None and not 0 < self.conf < 1:
-            raise DeploykitError(f"--conf {self.conf} is not a probability.", "Give a value between 0 and 1.")
+        _require_probability("--conf", self.conf)
         if self.seed < 0:
             raise DeploykitError(f"--seed is {self.seed}.", "Give 0 or more.")
         _ = self.limits  # They check themselves.
@@ -127,6 +150,7 @@ class CheckOptions(GateOptions):
     junit: Path | None = None
     markdown: Path | None = None
     report: Path | None = None
+    engine: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,9 +162,12 @@ class ExportOptions(InspectOptions, GateOptions):
     keep_float: Sequence[str] = ()
     tune: bool = False
     calib: Path | None = None
+    raw_input: bool = False
+    top_k: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _require_positive("--top-k", self.top_k)
         if (self.fp16_pconv or self.int8_head) and self.precision not in (None, Precision.INT8):
             raise DeploykitError(
                 f"--fp16-pconv and --int8-head mean INT8, which contradicts --precision {self.precision}.",
@@ -154,3 +181,51 @@ class ExportOptions(InspectOptions, GateOptions):
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions:
     compute_capability: str | None = None
+    dla: int | None = None
+    workspace: float | None = None  # In GiB.
+    data: Path | None = None
+    ultralytics: bool = False
+
+    def __post_init__(self) -> None:
+        _require_positive("--workspace", self.workspace)
+        if self.compute_capability and (self.dla is not None or self.data):
+            raise DeploykitError(
+                "--compute-capability builds for a GPU that is not here, so --dla and --data have no use.",
+                "Drop them, or build on the device.",
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How to run a bundle. With neither an engine nor a provider, it runs on its own target."""
+
+    engine: Path | None = None
+    provider: Provider | None = None
+    threads: int | None = None
+    conf: float | None = None
+    iou: float = DEFAULT_IOU
+
+    def __post_init__(self) -> None:
+        _require_probability("--conf", self.conf)
+        _require_probability("--iou", self.iou)
+        _require_positive("--threads", self.threads)
+        if self.engine and self.provider:
+            raise DeploykitError("--engine runs on TensorRT, and --provider on ONNX Runtime.", "Drop one of the two.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(RunOptions):
+    output: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(RunOptions):
+    image: Path | None = None
+    against: Precision | None = None
+    seconds: float = 5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_positive("--seconds", self.seconds)
+        if self.against is Precision.INT8:
+            raise DeploykitError("--against int8 would need a calibration.", "Export in INT8, and bench that bundle.")

@@ -10,6 +10,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 WORKERS = min(CORES, 4)  # Each holds a model's tensors in memory.
+POOLED_THREADS = CORES // WORKERS
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

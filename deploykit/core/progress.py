@@ -1,6 +1,6 @@
 """How long work reports on itself without printing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -16,6 +16,11 @@ class Progress:
     @contextmanager
     def stage(self, description: str) -> Iterator[None]:
         yield
+
+    @contextmanager
+    def fractions(self, description: str) -> Iterator[Callable[[float], None]]:
+        """For work that reports the share of itself that is done."""
+        yield lambda _: None
 
 
 SILENT = Progress()

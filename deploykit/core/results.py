@@ -13,6 +13,9 @@ class Verdict(Choice):
     NUMERIC_ONLY = "numeric only"
     SIMULATED = "simulated on the CPU"
     VERIFIED = "verified on ONNX Runtime"
+    ON_OPENVINO = "verified on OpenVINO"
+    ON_NCNN = "verified on NCNN"
+    ON_DEVICE = "verified on the device"
     BUILT = "built, not run"
 
 
@@ -75,10 +78,20 @@ class Parity(Record):
         return self.verdict is not Verdict.FAILED
 
 
+class EngineLayer(Record):
+    """A kernel, as TensorRT's inspector reports it."""
+
+    name: str
+    kind: str
+    precision: Precision | None  # Of what it reads.
+    nodes: tuple[str, ...]  # The ONNX nodes that it does the work of.
+
+
 class CheckResult(Record):
     subject: str
     parity: Parity
     notes: tuple[str, ...]
+    layers: tuple[EngineLayer, ...] = ()
 
 
 class Block(Record):
@@ -131,6 +144,64 @@ class BuildResult(Record):
     engine_bytes: int
     tensorrt: str
     verdict: Verdict
+    device: str = ""
+    layers: tuple[EngineLayer, ...] = ()
+    checks: tuple[Check, ...] = ()  # Of the layers' precisions.
+    parity: Parity | None = None
+    notes: tuple[str, ...] = ()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return self.verdict is not Verdict.FAILED
+
+
+class PredictResult(Record):
+    folder: Path
+    images: int
+    objects: int | None  # None for a task that finds none.
+    runtime: str
+    notes: tuple[str, ...]
+
+
+class Latency(Record):
+    """In milliseconds."""
+
+    median: float
+    p99: float
+
+
+class Speed(Record):
+    precision: Precision
+    runtime: str
+    runs: int
+    stages: dict[str, Latency]  # Preprocessing, inference, postprocessing, and their total.
+    images_per_second: float
+
+
+class BenchResult(Record):
+    frame: tuple[int, ...] | None  # Its height and width, for a model that reads images.
+    batch: int
+    power_mode: str | None
+    speed: Speed
+    against: Speed | None
+    notes: tuple[str, ...]
+
+
+class Finding(Record):
+    topic: str
+    state: str
+    fix: str = ""
+    blocks: bool = False  # Otherwise a fix is only needed for a job that this machine may never get.
+
+
+class Diagnosis(Record):
+    findings: tuple[Finding, ...]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return not any(finding.blocks for finding in self.findings)
 
 
 class ExportResult(Record):
@@ -147,3 +218,7 @@ class ExportResult(Record):
     parity: Parity
     notes: tuple[str, ...]
     engine: BuildResult | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.parity.passed and (self.engine is None or self.engine.passed)

@@ -27,13 +27,27 @@ class Port(Record):
     dynamic_axes: tuple[int, ...] = ()
 
     @property
+    def takes_frames(self) -> bool:
+        """Whether it reads bytes as a camera gives them, with the channels last."""
+        return self.dtype == "uint8" and len(self.shape) == 4 and self.shape[3] in (1, 3)
+
+    @property
     def is_image(self) -> bool:
-        return len(self.shape) == 4 and self.shape[1] in (1, 3)
+        return self.takes_frames or (len(self.shape) == 4 and self.shape[1] in (1, 3))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """An image's height and width."""
+        return (self.shape[1], self.shape[2]) if self.takes_frames else (self.shape[2], self.shape[3])
+
+    @property
+    def channels(self) -> int:
+        return self.shape[3 if self.takes_frames else 1]
 
     def grown(self, stride: int) -> "Port":
         """With another size on each dynamic axis: one more in the batch, and height and width unlike each other."""
-        step = math.lcm(stride, 32)
-        growth = {axis: step * (axis - 1) if axis > 1 else 1 for axis in self.dynamic_axes}
+        step, first_side = math.lcm(stride, 32), 1 if self.takes_frames else 2
+        growth = {axis: max(step * (axis + 1 - first_side), 1) if axis else 1 for axis in self.dynamic_axes}
         return self.model_copy(
             update={"shape": tuple(size + growth.get(axis, 0) for axis, size in enumerate(self.shape))}
         )
@@ -61,6 +75,13 @@ class Signature(Record):
     preprocessing: Preprocessing | None = None
     names: tuple[str, ...] = ()
     stride: int = 1
+    keypoints: tuple[int, int] | None = None  # How many a detection has, and the numbers in each.
+    within_graph: Preprocessing | None = None  # What a graph that takes frames does to them itself.
+    top_k: int | None = None  # The graph picks this many candidates, which still need NMS.
+
+    @property
+    def takes_images(self) -> bool:
+        return len(self.inputs) == 1 and self.inputs[0].is_image
 
     def part(self, name: str) -> Part | None:
         return next((part for part in self.parts if part.name == name), None)

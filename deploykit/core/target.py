@@ -1,12 +1,14 @@
 """What the rest of the toolchain may know about a place that a model runs."""
 
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Protocol
 
 from deploykit.core.options import Precision
 from deploykit.core.record import Tensors
+from deploykit.core.results import Verdict
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -14,6 +16,31 @@ if TYPE_CHECKING:
 
 class Runner(Protocol):
     def __call__(self, feeds: Tensors, /) -> Tensors: ...
+
+
+class Runtime(ABC):
+    """A `Runner` on a real runtime. Several threads may call it at once, and each gets arrays of its own."""
+
+    name: str
+    verdict: Verdict  # What a gate that passes on it may claim.
+
+    @abstractmethod
+    def __call__(self, feeds: Tensors, /) -> Tensors: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Frees a device's memory now. A runtime on the CPU has none."""
+
+
+class Backend(Protocol):
+    """A module that runs a lowered graph on a CPU."""
+
+    def convert(self, model: "ir.Model") -> dict[str, bytes]:
+        """The runtime's own files, by their paths in the bundle."""
+
+    def load(self, model: "ir.Model", converted: Mapping[str, bytes], threads: int | None) -> Runtime: ...
+
+    def int8_convolutions(self, model: "ir.Model", converted: Mapping[str, bytes], feeds: Tensors) -> int:
+        """How many run in INT8, by the runtime's own profile."""
 
 
 class CostModel(Protocol):
@@ -49,5 +76,9 @@ class TargetSpec:
     cost: CostModel
     alignment: int  # Channels are best in multiples of this.
     operators: frozenset[str] | None  # None for every standard one.
-    builds_engine: bool
+    backend: str | None = None  # Its module in `targets`. None for TensorRT, whose engine is built on the device.
     int8_depthwise: bool = True
+
+    @property
+    def builds_engine(self) -> bool:
+        return self.backend is None

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from deploykit.core.errors import DeploykitError
+from deploykit.core.options import Resize
 from deploykit.core.record import Array, Tensors
 from deploykit.core.signature import Port, Preprocessing, Signature
 from deploykit.data.dataset import Dataset
-from deploykit.data.preprocess import Placement, fit, normalise
+from deploykit.data.preprocess import Placement, to_input
 from deploykit.data.yolo import label_file, read_boxes
 
 
@@ -46,13 +46,12 @@ class ImageSet:
     def __iter__(self) -> Iterator[Batch]:
         port, how = self.signature.inputs[0], self.signature.preprocessing
         assert how is not None
-        fitted = ((file, *fit(image, port.shape[2:], how)) for file, image in self._read())
-        while group := list(islice(fitted, self.batch_size)):
-            frames = np.stack([group[row % len(group)][1] for row in range(self.batch_size)])
-            labels = [self._label(file, placement) for file, _, placement in group] if self.labelled else []
-            yield Batch(
-                {port.name: normalise(frames, port.shape[1], how).astype(port.dtype, copy=False)}, len(group), labels
-            )
+        # Each image is shrunk as soon as it is read, since a batch of camera frames is large.
+        rows = ((file, *to_input([image], port, how)) for file, image in self._read())
+        while group := list(islice(rows, self.batch_size)):
+            values = np.concatenate([group[row % len(group)][1] for row in range(self.batch_size)])
+            labels = [self._label(file, placement) for file, _, (placement,) in group] if self.labelled else []
+            yield Batch({port.name: values}, len(group), labels)
 
     def _read(self) -> Iterator[tuple[str, Array]]:
         for file in self.files:
@@ -73,7 +72,7 @@ class ImageSet:
             # A model that knows the folders' names may number them in its own order.
             names = self.signature.names if set(self.dataset.names) <= set(self.signature.names) else self.dataset.names
             return np.array(names.index(Path(file).parent.name))
-        boxes = read_boxes(file)
+        boxes = read_boxes(file, then_keypoints=self.signature.keypoints is not None)
         if self.signature.names and (boxes[:, 0] >= len(self.signature.names)).any():
             raise DeploykitError(
                 f"{label_file(file)} has class {boxes[:, 0].max():.0f}, but the model has {len(self.signature.names)}.",
@@ -91,8 +90,8 @@ def probe(inputs: Sequence[Port], how: Preprocessing | None, seed: int) -> Batch
         if not port.is_image:
             return rng.random(port.shape) * (1 if port.dtype.startswith("float") else 2)
         blobs = rng.integers(256, size=(port.shape[0], 12, 12, 3), dtype=np.uint8)
-        frames = np.stack([cv2.resize(blob, port.shape[:1:-1]) for blob in blobs])
-        return normalise(frames, port.shape[1], how or Preprocessing())
+        stretched = (how or Preprocessing()).model_copy(update={"resize": Resize.STRETCH})
+        return to_input(list(blobs), port, stretched)[0]
 
     return Batch({port.name: np.asarray(values(port), port.dtype) for port in inputs})
 

@@ -1,5 +1,6 @@
 """From an image file to the numbers that a model reads."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -7,9 +8,10 @@ import numpy as np
 
 from deploykit.core.options import Resize
 from deploykit.core.record import Array
-from deploykit.core.signature import Preprocessing
+from deploykit.core.signature import Port, Preprocessing
 
 LETTERBOX_GREY = 114
+CROP_MARGIN = 1.2  # PFLD's training crop is a square this much larger than the points' box.
 
 
 class Placement(NamedTuple):
@@ -29,33 +31,61 @@ def read_image(path: str) -> Array | None:
         return None
 
 
-def fit(image: Array, size: tuple[int, ...], how: Preprocessing) -> tuple[Array, Placement]:
+def to_input(images: Sequence[Array], port: Port, how: Preprocessing) -> tuple[Array, list[Placement]]:
+    """BGR images of any size, as one batch. Only the pixels that show are converted; the border is filled."""
+    batch, placements = np.empty((len(images), *port.shape[1:]), np.uint8 if port.takes_frames else np.float32), []
+    for image, slot in zip(images, batch, strict=True):
+        placements.append(placement := _placed(image.shape, port.size, how))
+        left, top, width, height = placement
+        pixels = image if image.shape[:2] == (height, width) else cv2.resize(image, (width, height))
+        pixels = pixels[max(-top, 0) :, max(-left, 0) :][: port.size[0], : port.size[1]]
+        top, left = max(top, 0), max(left, 0)
+        bottom, right = top + pixels.shape[0], left + pixels.shape[1]
+        planes = slot.transpose(2, 0, 1) if port.takes_frames else slot
+        gains, offsets = _scaling(port, how)
+        for border in (planes[:, :top], planes[:, bottom:], planes[:, :, :left], planes[:, :, right:]):
+            border[:] = (LETTERBOX_GREY * gains + offsets)[:, None, None]
+        if port.channels == 1:
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)[..., None]
+        if port.takes_frames:
+            slot[top:bottom, left:right] = pixels if how.bgr else pixels[..., ::-1]
+            continue
+        sources = cv2.split(pixels)[:: 1 if how.bgr else -1]
+        for source, plane, gain, offset in zip(sources, planes, gains, offsets, strict=True):
+            # The one OpenCV call that widens, scales and shifts in a single pass.
+            cv2.addWeighted(source, gain, source, 0, offset, plane[top:bottom, left:right], cv2.CV_32F)
+    return batch.astype(port.dtype, copy=False), placements
+
+
+def to_image(row: Array, port: Port, how: Preprocessing) -> Array:
+    """One row of an input, back to BGR bytes."""
+    gains, offsets = _scaling(port, how)
+    pixels = ((row if port.takes_frames else row.transpose(1, 2, 0)) - offsets) / gains
+    pixels = np.broadcast_to(pixels if how.bgr else pixels[..., ::-1], (*port.size, 3))
+    return np.asarray(pixels.round().clip(0, 255), np.uint8, order="C")
+
+
+def face_crop(image: Array, points: Array) -> tuple[Array, Array]:
+    """The square around some points, black beyond the image; and where its corner lies."""
+    corner, side = face_square(points)
+    return cv2.warpAffine(image, np.c_[np.eye(2), -corner], (side, side), flags=cv2.INTER_NEAREST), corner
+
+
+def face_square(points: Array) -> tuple[Array, int]:
+    side = max(round(float(np.ptp(points, axis=0).max()) * CROP_MARGIN), 1)
+    return np.round((points.min(0) + points.max(0) - side) / 2), side
+
+
+def _placed(shape: tuple[int, ...], size: tuple[int, int], how: Preprocessing) -> Placement:
     height, width = rows, columns = size
     if how.resize is not Resize.STRETCH:
-        ratios = (height / image.shape[0], width / image.shape[1])
+        ratios = (height / shape[0], width / shape[1])
         scale = min(ratios) if how.resize is Resize.LETTERBOX else max(ratios) / how.crop_fraction
-        rows, columns = (max(round(side * scale), 1) for side in image.shape[:2])
-    top, left = (height - rows) // 2, (width - columns) // 2
-    visible = cv2.resize(image, (columns, rows))[max(-top, 0) :, max(-left, 0) :][:height, :width]
-    canvas = np.full((height, width, 3), LETTERBOX_GREY, np.uint8)
-    canvas[max(top, 0) :, max(left, 0) :][:rows, :columns] = visible
-    return canvas, Placement(left, top, columns, rows)
+        rows, columns = (max(round(side * scale), 1) for side in shape[:2])
+    return Placement((width - columns) // 2, (height - rows) // 2, columns, rows)
 
 
-def normalise(frames: Array, channels: int, how: Preprocessing) -> Array:
-    """NHWC BGR bytes to NCHW floats."""
-    if channels == 1:
-        planes = np.stack([cv2.cvtColor(frame, cv2.COLOR_BGR2GRAY) for frame in frames])[:, None]
-    else:
-        planes = (frames if how.bgr else frames[..., ::-1]).transpose(0, 3, 1, 2)
-    values = planes.astype(np.float32, order="C")
-    values /= 255
-    values -= np.array(how.mean, np.float32)[:, None, None]
-    values /= np.array(how.std, np.float32)[:, None, None]
-    return values
-
-
-def denormalise(planes: Array, how: Preprocessing) -> Array:
-    """One CHW input, back to BGR bytes."""
-    pixels = (planes.transpose(1, 2, 0) * how.std + how.mean) * 255
-    return np.asarray((pixels if how.bgr else pixels[..., ::-1]).round().clip(0, 255), np.uint8, order="C")
+def _scaling(port: Port, how: Preprocessing) -> tuple[Array, Array]:
+    """For each of the model's channels, the factor and the offset that turn a byte into its value."""
+    ones = np.ones(port.channels)
+    return (ones, 0 * ones) if port.takes_frames else (ones / 255 / how.std, -ones * how.mean / how.std)

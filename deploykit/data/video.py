@@ -13,13 +13,19 @@ _MOST_FRAMES = 600
 _CALIBRATES_UNTIL, _JUDGES_FROM = 0.65, 0.7
 
 
-def read_video(path: Path) -> Dataset:
+def open_video(path: Path) -> tuple[cv2.VideoCapture, int]:
+    """With its number of frames."""
     capture = cv2.VideoCapture(str(path.resolve()))
     count = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
     if count < 2:
         raise DeploykitError(
             f"{path} is not a video that OpenCV can read.", "Convert it to MP4, or give a folder of frames."
         )
+    return capture, count
+
+
+def read_video(path: Path) -> Dataset:
+    capture, count = open_video(path)
 
     def read_frame(item: str) -> Array | None:
         capture.set(cv2.CAP_PROP_POS_FRAMES, int(item.rpartition("#")[2]))

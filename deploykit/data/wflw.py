@@ -4,15 +4,13 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array
 from deploykit.data.dataset import Dataset, text_lines
-from deploykit.data.preprocess import read_image
+from deploykit.data.preprocess import face_crop, face_square, read_image
 
-CROP_MARGIN = 1.2  # PFLD's training crop: a square this much larger than the points' box, black beyond the image.
 _POINT_COUNTS, _OTHER_NUMBERS = (98, 68), 10
 
 
@@ -24,17 +22,10 @@ def read_list(file: Path) -> Dataset:
 
     def read_face(item: str) -> Array | None:
         image, points = faces[item]
-        corner, side = _square(points)
-        shift = np.c_[np.eye(2), -corner]
-        return None if (pixels := read_image(image)) is None else cv2.warpAffine(pixels, shift, (side, side))
+        return None if (pixels := read_image(image)) is None else face_crop(pixels, points)[0]
 
-    points = {item: (each - _square(each)[0]) / _square(each)[1] for item, (_, each) in faces.items()}
+    points = {item: (each - face_square(each)[0]) / face_square(each)[1] for item, (_, each) in faces.items()}
     return Dataset(file, list(train or val), list(val) if train else (), points=points, read=read_face)
-
-
-def _square(points: Array) -> tuple[Array, int]:
-    side = max(round(float(np.ptp(points, axis=0).max()) * CROP_MARGIN), 1)
-    return np.round((points.min(0) + points.max(0) - side) / 2), side
 
 
 def _faces(file: Path) -> dict[str, tuple[str, Array]]:

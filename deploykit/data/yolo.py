@@ -84,7 +84,7 @@ def first_class(image: str) -> str:
     return next((line.split()[0] for line in text_lines(file) if line.strip()), "") if file.exists() else ""
 
 
-def read_boxes(image: str) -> Array:
+def read_boxes(image: str, *, then_keypoints: bool = False) -> Array:
     """Rows of class, x1, y1, x2, y2, as fractions of the image. A polygon gives the box around it."""
     file, rows = label_file(image), []
     for number, line in enumerate(text_lines(file) if file.exists() else [], 1):
@@ -92,7 +92,7 @@ def read_boxes(image: str) -> Array:
             continue
         try:
             label, *numbers = map(float, line.split())
-            points = np.reshape(numbers, (-1, 2))
+            points = np.reshape(numbers[:4] if then_keypoints else numbers, (-1, 2))
             if len(points) < 2 or label < 0 or not label.is_integer() or not np.abs(points).max() < 1.5:
                 raise ValueError(line)
         except ValueError as error:

@@ -1,59 +1,87 @@
-"""Running a graph on ONNX Runtime's CPU provider."""
+"""Running a graph on ONNX Runtime."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 import onnxruntime
 
 from deploykit.core.errors import DeploykitError
-from deploykit.core.parallel import CORES, WORKERS
+from deploykit.core.parallel import CORES, POOLED_THREADS
 from deploykit.core.record import Tensors
+from deploykit.core.results import Verdict
+from deploykit.core.target import Runtime
 from deploykit.onnxkit.files import to_proto
 from deploykit.onnxkit.nodes import MEASURED_SHAPE, name_of
 
-RUNTIME = f"ONNX Runtime {onnxruntime.__version__}, CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+EXACT_CUDA = (CUDA, {"use_tf32": "0"})  # TF32 has the ten bits of FP16, and is on unless turned off.
 
 
-class Session:
-    """A `Runner`. `taps` names inner tensors to return beside the outputs.
+def session_options(threads: int | None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads or 0
+    # A spinning thread would hold a core against the work between two runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
 
-    A `pooled` session takes one worker's share of the cores, for use under `ordered_map`.
-    """
 
-    def __init__(
-        self, model: ir.Model, taps: Iterable[str] = (), *, optimise: bool = True, pooled: bool = False
-    ) -> None:
-        proto = to_proto(model)
-        outputs = {output.name for output in proto.graph.output}
-        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(taps) if name not in outputs)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.intra_op_num_threads = CORES // WORKERS if pooled else CORES
-        if not optimise:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # Q/DQ stays plain arithmetic, so that no result depends on this CPU's INT8 kernels.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-        # Sessions take turns with PyTorch and numpy, and a spinning thread would hold a core against them.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+class OrtRuntime(Runtime):
+    verdict = Verdict.VERIFIED
+
+    def __init__(self, proto: onnx.ModelProto, options: Any, providers: Sequence[Any] = (CPU,)) -> None:
         self._names = [output.name for output in proto.graph.output]
         try:
-            self._session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+            self.session = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers)
         except Exception as error:  # Its errors share no narrower base.
             raise DeploykitError(
                 f"ONNX Runtime cannot load the graph: {error}",
                 "Only standard ONNX operators can be checked. Replace the one named, or upgrade onnxruntime.",
             ) from error
+        self.name = f"ONNX Runtime {onnxruntime.__version__}, {self.session.get_providers()[0]}"
 
-    def __call__(self, feeds: Tensors) -> Tensors:
+    def __call__(self, feeds: Tensors, /) -> Tensors:
         try:
-            return dict(zip(self._names, self._session.run(None, feeds), strict=True))
+            return dict(zip(self._names, self._run(feeds), strict=True))
         except Exception as error:
             shapes = ", ".join(str(list(feed.shape)) for feed in feeds.values())
             raise DeploykitError(
                 f"The graph does not run on an input of shape {shapes}: {error}",
                 "Choose an --imgsz and --batch that the model accepts. --dynamic needs a forward with no fixed sizes.",
             ) from error
+
+    def _run(self, feeds: Tensors) -> Any:
+        return self.session.run(None, feeds)
+
+
+class Session(OrtRuntime):
+    """Runs a graph as plain arithmetic. `taps` names inner tensors to return beside the outputs.
+
+    A `pooled` session takes one worker's share of the cores, for use under `ordered_map`. An `accelerated` one runs on
+    the GPU where ONNX Runtime can use one; it is for statistics, which a last digit does not change.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        taps: Iterable[str] = (),
+        *,
+        optimise: bool = True,
+        pooled: bool = False,
+        threads: int | None = None,
+        accelerated: bool = False,
+    ) -> None:
+        proto = to_proto(model)
+        outputs = {output.name for output in proto.graph.output}
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(taps) if name not in outputs)
+        options = session_options(POOLED_THREADS if pooled else threads or CORES)
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # So that no result depends on this CPU's INT8 kernels.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        on_gpu = accelerated and CUDA in onnxruntime.get_available_providers()
+        super().__init__(proto, options, [EXACT_CUDA, CPU] if on_gpu else [CPU])
 
 
 def annotate_shapes(model: ir.Model, feeds: Tensors) -> None:

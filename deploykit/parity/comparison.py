@@ -38,8 +38,7 @@ class Outlier(NamedTuple):
 
     distance: float
     batch: Batch
-    reference: list[Array]  # Decoded, for each real image.
-    candidate: list[Array]
+    sides: tuple[Tensors, ...] = ()  # The reference's outputs and the candidate's, unless those are malformed.
 
 
 @dataclass
@@ -59,13 +58,14 @@ class Comparison:
     _has_findings: bool = False
     _reference: list[Array] = field(default_factory=list)
     _candidate: list[Array] = field(default_factory=list)
+    _mismatches: list[float] = field(default_factory=list)
     _labels: list[Array] = field(default_factory=list)
 
     def over(self, cases: Iterable[Expected]) -> "Comparison":
         for case, got in ordered_map(lambda case: (case, self._run(case.batch.feeds)), cases):
             if faults := _malformed(case.outputs, got):
                 self._faults += faults
-                self._remember(Outlier(math.inf, case.batch, [], []))
+                self._remember(Outlier(math.inf, case.batch))
             elif case.batch.images or self.precision is not Precision.INT8:  # A probe lies outside INT8's ranges.
                 self._add(case.batch, case.outputs, got)
         return self
@@ -84,12 +84,12 @@ class Comparison:
             self._error(part.name).add(part.of(wanted), part.of(aligned))
             if part.name in task.score_parts and not self._has_findings:
                 self._error(f"logits of {part.name}").add(logits(part.of(wanted)), logits(part.of(aligned)))
-        rows = range(batch.images if self.decodes else 0)
-        reference, candidate = ([task.decode(outputs, row) for row in rows] for outputs in (wanted, got))
-        self._reference += reference
-        self._candidate += candidate
+        for row in range(batch.images if self.decodes else 0):
+            self._reference.append(task.decode(wanted, row))
+            self._candidate.append(task.decode(got, row))
+            self._mismatches += task.mismatches(wanted, got, row)
         self._labels += batch.labels if self.decodes else ()
-        self._remember(Outlier(task.distance(wanted, got), batch, reference, candidate))
+        self._remember(Outlier(task.distance(wanted, got), batch, (wanted, got)))
 
     def _error(self, name: str) -> PartError:
         return self._errors.setdefault(name, PartError(name, self.limits))
@@ -107,6 +107,7 @@ class Comparison:
     @cached_property
     def agreement(self) -> list[Measure]:
         measures = self.task.agreement(self._reference, self._candidate) if self.images else []
+        measures += self.task.mismatch_measures(self._mismatches) if self._mismatches else []
         return [measure._replace(limit=measure.limit * self.slack) for measure in measures]
 
     @cached_property

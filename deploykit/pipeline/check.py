@@ -1,6 +1,7 @@
 """The parity gate: a bundle against its own samples, or any export against the model that it came from."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -12,22 +13,27 @@ from deploykit.bundle.writing import MODEL
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import DEFAULT_CONF, CheckOptions
 from deploykit.core.progress import SILENT, Progress
-from deploykit.core.results import Block, Check, CheckResult
+from deploykit.core.results import Block, Check, CheckResult, Verdict
 from deploykit.core.signature import Signature
+from deploykit.core.target import Runtime
 from deploykit.data.batches import Batch, probes
 from deploykit.data.dataset import Dataset
 from deploykit.data.finding import open_dataset
 from deploykit.onnxkit.session import Session
 from deploykit.parity.comparison import Expected
 from deploykit.pipeline import foreign
+from deploykit.pipeline.ends import with_ends
+from deploykit.pipeline.engine_audit import audit_layers
 from deploykit.pipeline.evidence import evidence_from
-from deploykit.pipeline.gate import Gate, delivered, exact, expected
+from deploykit.pipeline.gate import Gate, delivered, exact, expected, on_target
 from deploykit.pipeline.images import choose_images
 from deploykit.pipeline.subject import study
+from deploykit.predictor.loading import open_engine
 from deploykit.report import ci
 from deploykit.report.page import check_page
 from deploykit.sources import open_source
 from deploykit.sources.formats import is_checkpoint
+from deploykit.targets.tensorrt.runtime import EngineRuntime
 from deploykit.tasks import task_for
 
 _RUNTIME_DIFFERS = "The bundle was made from another model, or this ONNX Runtime gives other results."
@@ -41,32 +47,66 @@ def check(first: Path, second: Path | None, options: CheckOptions, progress: Pro
                 f"{first} is a file, and only a bundle can be checked on its own.",
                 "Write `deploykit check MODEL EXPORTED`.",
             )
-        return _bundle_alone(Bundle.open(first), options, progress)
+        bundle = Bundle.open(first)
+        if options.engine is None:
+            return _bundle_alone(bundle, _gate_for(bundle, options), options, progress)
+        with closing(open_engine(options.engine)) as runtime:
+            return check_engine(bundle, runtime, options, progress)
+    if options.engine:
+        raise DeploykitError("An engine is checked against its bundle alone.", "Write `check BUNDLE --engine FILE`.")
     if second.is_dir():
         return _bundle_against(first, Bundle.open(second), options, progress)
     return _file_against(first, second, options, progress)
 
 
-def _bundle_alone(bundle: Bundle, options: CheckOptions, progress: Progress) -> CheckResult:
-    gate = _gate_for(bundle, options)
+def check_engine(bundle: Bundle, runtime: EngineRuntime, options: CheckOptions, progress: Progress) -> CheckResult:
+    layers = runtime.engine.layers()
+    checks, notes = audit_layers(bundle, layers)
+    gate = _gate_for(bundle, options, runtime)
+    gate.final.comparison.subject = "the engine"
+    gate.final.comparison.remedy = "If `deploykit check BUNDLE` passes, TensorRT is at fault: try a higher --precision."
+    gate.earlier, gate.locates = (), False  # An engine's inner tensors cannot be seen.
+    result = _bundle_alone(bundle, gate, options, progress, checks)
+    return result.model_copy(update={"layers": layers, "notes": tuple(notes)})
+
+
+def _bundle_alone(
+    bundle: Bundle, gate: Gate, options: CheckOptions, progress: Progress, checks: Sequence[Check] = ()
+) -> CheckResult:
     if options.data is None:
         gate.final.comparison.slack = _SAMPLE_SLACK
-        return _judge(str(bundle.folder), gate, bundle.samples(), options)
+        return _judge(str(bundle.folder), gate, _within_reach(bundle, gate), options, checks)
     # The samples tie float.onnx to PyTorch, so it can stand in for PyTorch on other images.
     images = _images(open_dataset(options.data), bundle.manifest.signature, options, progress)
-    probed = (sample for sample in bundle.samples() if not sample.batch.images)
+    probed = (sample for sample in _within_reach(bundle, gate) if not sample.batch.images)
     stand_in = exact("float.onnx, on the samples", gate.original, gate.final.comparison.task, _RUNTIME_DIFFERS)
     gate.earlier = ()
     cases = chain(probed, expected(Session(gate.original, pooled=True), images))
-    return _judge(str(bundle.folder), gate, cases, options, stand_in.comparison.over(bundle.samples()).checks())
+    checks = [*checks, *stand_in.comparison.over(bundle.samples()).checks()]
+    return _judge(str(bundle.folder), gate, cases, options, checks)
+
+
+def _within_reach(bundle: Bundle, gate: Gate) -> Iterable[Expected]:
+    """The samples. For a dynamic engine, a probe's batch is cut to the exported one, where its profile ends."""
+    port = bundle.manifest.signature.inputs[0]
+    for sample in bundle.samples():
+        if gate.final.verdict is Verdict.ON_DEVICE and 0 in port.dynamic_axes and not sample.batch.images:
+            feeds, outputs = (
+                {name: values[: port.shape[0]] for name, values in each.items()}
+                for each in (sample.batch.feeds, sample.outputs)
+            )
+            sample = Expected(Batch(feeds), outputs)
+        yield sample
 
 
 def _bundle_against(model: Path, bundle: Bundle, options: CheckOptions, progress: Progress) -> CheckResult:
     signature, gate = bundle.manifest.signature, _gate_for(bundle, options)
     if (port := signature.inputs[0]).is_image:
-        options = replace(options, imgsz=(port.shape[2], port.shape[3]), batch=port.shape[0])
+        options = replace(options, imgsz=port.size, batch=port.shape[0])
     with open_source(model, replace(options, dynamic=bool(port.dynamic_axes)), progress) as source:
-        subject = study(source, model, options, options.data)
+        subject = study(source, model, _prepared_as(bundle, options), options.data)
+        subject = with_ends(subject, raw_input=port.takes_frames, top_k=signature.top_k)
+        source = subject.source
         fresh = Check(
             subject=str(bundle.folder),
             name=f"the number of files that differ from the {bundle.manifest.result.source} that it was made from",
@@ -82,6 +122,12 @@ def _bundle_against(model: Path, bundle: Bundle, options: CheckOptions, progress
             gate.final.comparison.slack = _SAMPLE_SLACK
         cases, blocks = expected(source.reference, batches), bundle.manifest.result.rewrites.blocks
         return _judge(f"{bundle.folder} against {model}", gate, cases, options, [fresh], subject.image_notes, blocks)
+
+
+def _prepared_as(bundle: Bundle, options: CheckOptions) -> CheckOptions:
+    """A graph that takes frames holds the preprocessing that it was exported with, so the model needs the same."""
+    how = bundle.manifest.signature.within_graph
+    return replace(options, mean=how.mean, std=how.std, bgr=how.bgr) if how else options
 
 
 def _file_against(model: Path, exported: Path, options: CheckOptions, progress: Progress) -> CheckResult:
@@ -101,12 +147,13 @@ def _file_against(model: Path, exported: Path, options: CheckOptions, progress: 
         )
 
 
-def _gate_for(bundle: Bundle, options: CheckOptions) -> Gate:
+def _gate_for(bundle: Bundle, options: CheckOptions, runtime: Runtime | None = None) -> Gate:
     bundle.verify()
     manifest, float_model = bundle.manifest, bundle.graph(Role.FLOAT)
     task = task_for(manifest.signature, options.conf or manifest.conf)
     limits = replace(options.limits, max_drop=manifest.max_drop if options.max_drop is None else options.max_drop)
-    final = delivered(MODEL, bundle.graph(Role.MODEL), task, limits)
+    model = bundle.graph(Role.MODEL)
+    final = delivered(MODEL, model, task, limits, runtime or on_target(bundle.target, model, bundle.converted()))
     return Gate(
         final, [exact("float.onnx", float_model, task, _RUNTIME_DIFFERS)], float_model, (float_model, bundle.plan())
     )

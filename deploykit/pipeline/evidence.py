@@ -16,7 +16,7 @@ from deploykit.report.evidence import Evidence, Layer
 
 
 def evidence_from(gate: Gate, blocks: Sequence[Block]) -> Evidence:
-    comparison, simulated = gate.final
+    comparison, simulated = gate.final.comparison, gate.final.graph
     if comparison.run_error:
         return Evidence(comparison.task, comparison.outliers)
     model, plan = gate.planned or (simulated, None)

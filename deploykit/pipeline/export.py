@@ -9,21 +9,23 @@ from pathlib import Path
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from deploykit.bundle import metadata, writing
+from deploykit.bundle import engines, metadata, writing
 from deploykit.bundle.manifest import FORMAT, Manifest, sha256
 from deploykit.core.errors import DeploykitError, counted, listing
 from deploykit.core.options import DEFAULT_CONF, BuildOptions, ExportOptions, Precision
 from deploykit.core.plan import Plan
 from deploykit.core.progress import SILENT, Progress
 from deploykit.core.results import Block, Check, ExportResult, Rewrites
-from deploykit.core.target import TargetSpec
+from deploykit.core.target import Runtime, TargetSpec
 from deploykit.data.batches import one_of_each_shape, probes
 from deploykit.onnxkit.session import Session, annotate_shapes
 from deploykit.onnxkit.work import size_of
 from deploykit.parity.comparison import Expected
 from deploykit.pipeline.build import build, can_build_here, request_for
+from deploykit.pipeline.compiling import compiler_for
+from deploykit.pipeline.ends import with_ends
 from deploykit.pipeline.evidence import evidence_from
-from deploykit.pipeline.gate import Gate, delivered, exact, expected
+from deploykit.pipeline.gate import Gate, delivered, exact, expected, on_target
 from deploykit.pipeline.images import Images, choose_images
 from deploykit.pipeline.rewriting import rewrite
 from deploykit.pipeline.subject import Subject, study
@@ -33,8 +35,8 @@ from deploykit.precision.lowering import deployed_bytes, lower
 from deploykit.precision.planning import RANGE_IMAGES, SHARES, Int8Planner, plan_fp16
 from deploykit.report.page import export_page
 from deploykit.sources import open_source
-from deploykit.targets import compiler_for, target_named
-from deploykit.targets.support import require_support
+from deploykit.targets import backend_of, target_named
+from deploykit.targets.support import require_precision, require_support
 from deploykit.tasks import task_for
 from deploykit.tasks.base import Task
 from deploykit.tuning import Stopwatch
@@ -43,17 +45,14 @@ from deploykit.tuning import Stopwatch
 def export(path: Path, options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
     target = target_named(options.target)
     precision = options.precision_or(target.precisions[0])
-    if precision not in target.precisions:
-        raise DeploykitError(
-            f"The {target.name} target has no {precision}.",
-            f"Use --precision {' or '.join(target.precisions)}, or another --target.",
-        )
+    require_precision(target, precision)
     stopwatch = Stopwatch(compiler_for(target)) if options.tune else None
     folder = options.output or Path(f"{path.stem}_deploy")
     writing.require_usable(folder)
     # numpy's idle threads spin, and would hold cores against the runtimes that do the real work.
     with threadpool_limits(1, "blas"), open_source(path, options, progress) as source:
         subject = study(source, path, options, options.data)
+        subject = with_ends(subject, raw_input=options.raw_input, top_k=options.top_k)
         int8 = precision is Precision.INT8
         images = choose_images(subject.dataset, options.calib, subject.signature, seed=options.seed, int8=int8)
         if int8 and images is None:
@@ -93,7 +92,8 @@ class _Export:
         annotate_shapes(deployed, one_of_each_shape(signature)[0])
         kept = audit.untouched_by_int8(deployed.graph, rewrites.blocks)
 
-        gate = self._gate(float_model, plan, deployed)
+        converted = self._converted(deployed)
+        gate = self._gate(float_model, plan, deployed, on_target(self.target, deployed, converted))
         parity = gate.run(self._cases(), list(self._promises(deployed, rewrites, kept, within_budget=within_budget)))
         result = ExportResult(
             source=self.path.name,
@@ -113,8 +113,8 @@ class _Export:
             report = export_page(result, evidence_from(gate, rewrites.blocks))
             if parity.passed:
                 request = request_for(deployed, signature) if self.target.builds_engine else None
-                script = request.trtexec(writing.MODEL, writing.engine_name()) if request else None
-                contents = writing.Contents(deployed, float_model, plan, gate.samples, report, script)
+                script = request.trtexec(writing.MODEL, engines.ENGINE) if request else None
+                contents = writing.Contents(deployed, float_model, plan, gate.samples, report, script, converted)
                 writing.write_bundle(self.folder, self._manifest(result), contents)
             else:
                 writing.write_failure(result, report)
@@ -137,12 +137,15 @@ class _Export:
         planner = Int8Planner(model, rewrites.blocks, self.task, self.target, self.options, self.progress)
         return planner.plan(self.images.calibrate, search, within_budget)
 
-    def _gate(self, float_model: ir.Model, plan: Plan, deployed: ir.Model) -> Gate:
+    def _converted(self, deployed: ir.Model) -> dict[str, bytes]:
+        return {} if self.target.builds_engine else backend_of(self.target).convert(deployed)
+
+    def _gate(self, float_model: ir.Model, plan: Plan, deployed: ir.Model, runtime: Runtime | None) -> Gate:
         source, task = self.subject.source, self.task
         remedy = "The forward does something that a trace cannot record, such as branching on a tensor's values."
         earlier = [exact("the traced graph", source.raw, task, remedy)] if source.traced else []
         earlier.append(exact("float.onnx", float_model, task, "A rewrite is at fault. Please report this model."))
-        final = delivered(writing.MODEL, deployed, task, self.options.limits)
+        final = delivered(writing.MODEL, deployed, task, self.options.limits, runtime)
         return Gate(final, earlier, source.raw, (float_model, plan), self.subject.recorded_score)
 
     def _cases(self) -> Iterator[Expected]:

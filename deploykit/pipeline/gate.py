@@ -1,6 +1,6 @@
 """Holds graphs to the reference, and makes one verdict of all the comparisons."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,19 +8,21 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from deploykit.core.errors import DeploykitError
-from deploykit.core.options import Limits, Precision, TaskName
+from deploykit.core.options import Limits, Precision
+from deploykit.core.parallel import POOLED_THREADS
 from deploykit.core.plan import Plan
 from deploykit.core.record import Tensors
 from deploykit.core.results import Accuracy, Check, Divergence, LayerError, Parity, Verdict
-from deploykit.core.target import Runner
+from deploykit.core.target import Runner, Runtime, TargetSpec
 from deploykit.data.batches import Batch
 from deploykit.onnxkit.provenance import label
-from deploykit.onnxkit.session import RUNTIME, Session
+from deploykit.onnxkit.session import Session
 from deploykit.parity.comparison import Comparison, Expected
 from deploykit.parity.locate import locate
 from deploykit.parity.profile import rounding_errors
 from deploykit.precision.audit import precision_of
 from deploykit.precision.lowering import simulate
+from deploykit.targets import backend_of
 from deploykit.tasks.base import Task
 
 _SAMPLE_IMAGES, _SAMPLE_BYTES, _EMPTY_SAMPLES = 12, 40e6, 2
@@ -34,7 +36,9 @@ _REMEDIES = {
 
 class Candidate(NamedTuple):
     comparison: Comparison
-    graph: ir.Model  # As it is run.
+    graph: ir.Model  # As plain arithmetic, which shows the inner tensors.
+    runtime: str
+    verdict: Verdict  # If it passes, and its decoded results agree.
 
 
 def expected(reference: Runner, batches: Iterable[Batch]) -> Iterator[Expected]:
@@ -42,16 +46,23 @@ def expected(reference: Runner, batches: Iterable[Batch]) -> Iterator[Expected]:
 
 
 def exact(subject: str, model: ir.Model, task: Task, remedy: str) -> Candidate:
-    return Candidate(
-        Comparison(subject, Session(model, pooled=True), Precision.FP32, task, remedy, decodes=False), model
-    )
+    session = Session(model, pooled=True)
+    comparison = Comparison(subject, session, Precision.FP32, task, remedy, decodes=False)
+    return Candidate(comparison, model, session.name, session.verdict)
 
 
-def delivered(subject: str, model: ir.Model, task: Task, limits: Limits) -> Candidate:
+def delivered(subject: str, model: ir.Model, task: Task, limits: Limits, runtime: Runtime | None = None) -> Candidate:
+    """`runtime` runs the real thing. Without one, the graph is simulated."""
     precision, graph = precision_of(model), simulate(model)
-    return Candidate(
-        Comparison(subject, Session(graph, pooled=True), precision, task, _REMEDIES[precision], limits), graph
-    )
+    simulated = runtime is None and precision is not Precision.FP32
+    runtime = runtime or Session(graph, pooled=True)
+    comparison = Comparison(subject, runtime, precision, task, _REMEDIES[precision], limits)
+    return Candidate(comparison, graph, runtime.name, Verdict.SIMULATED if simulated else runtime.verdict)
+
+
+def on_target(target: TargetSpec, model: ir.Model, converted: Mapping[str, bytes]) -> Runtime | None:
+    """The target's own runtime, if it is one for the CPU."""
+    return None if target.builds_engine else backend_of(target).load(model, converted, POOLED_THREADS)
 
 
 @dataclass
@@ -61,6 +72,7 @@ class Gate:
     original: ir.Model  # Stands for the reference, where inner tensors are needed.
     planned: tuple[ir.Model, Plan] | None = None  # The float graph and the plan behind `final`, if it is ours.
     recorded_score: float | None = None
+    locates: bool = True
     samples: list[Expected] = field(default_factory=list)
     _shown: bool = False
 
@@ -82,20 +94,17 @@ class Gate:
         return Parity(
             verdict=self._verdict() if passed else Verdict.FAILED,
             precision=final.precision,
-            runtime=RUNTIME,
+            runtime=self.final.runtime,
             images=final.images,
             checks=tuple(checks),
             agreement={measure.name: measure.value for measure in final.agreement if not measure.minor},
             accuracy=final.accuracy,
-            divergence=self._divergence(culprit) if culprit else None,
+            divergence=self._divergence(culprit) if culprit and self.locates else None,
             worst_layers=self._worst_layers() if final.precision is Precision.INT8 else (),
         )
 
     def _verdict(self) -> Verdict:
-        final = self.final.comparison
-        if not final.agreement:
-            return Verdict.NUMERIC_ONLY
-        return Verdict.VERIFIED if final.precision is Precision.FP32 else Verdict.SIMULATED
+        return self.final.verdict if self.final.comparison.agreement else Verdict.NUMERIC_ONLY
 
     def _require_evidence(self) -> None:
         """A check that had nothing to go on must not pass."""
@@ -104,7 +113,7 @@ class Gate:
             raise DeploykitError(
                 "INT8 can only be judged on real images, and there are none.", "Name some with --data."
             )
-        if final.precision is Precision.INT8 and final.task.signature.task is TaskName.DETECT and not final.agreement:
+        if final.precision is Precision.INT8 and final.task.signature.task.finds_objects and not final.agreement:
             raise DeploykitError(
                 f"Neither model detects anything at --conf {final.task.conf:g}, so INT8 cannot be judged.",
                 "Give --data images that show the model's objects, or lower --conf.",
@@ -126,7 +135,7 @@ class Gate:
             )
 
     def _divergence(self, culprit: Candidate) -> Divergence | None:
-        comparison, graph = culprit
+        comparison, graph = culprit.comparison, culprit.graph
         if comparison.run_error:  # ONNX Runtime quotes the node that failed.
             failed = (node for node in graph.graph if f"'{node.name}'" in comparison.run_error)
             return next((Divergence(module=label(node), error_before=None, error_after=None) for node in failed), None)

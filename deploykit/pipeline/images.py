@@ -33,11 +33,10 @@ def image_set(dataset: Dataset, files: Sequence[str], signature: Signature, *, l
             "Give --mean and --std (0 and 1 for pixels in 0..1), and --bgr or --resize if it was trained with them.",
         )
     has_labels = {
-        TaskName.DETECT: dataset.has_boxes,
         TaskName.CLASSIFY: dataset.has_class_folders,
         TaskName.LANDMARKS: bool(dataset.points),
     }
-    labelled = labelled and has_labels.get(signature.task, False)
+    labelled = labelled and has_labels.get(signature.task, signature.task.finds_objects and dataset.has_boxes)
     if labelled and dataset.points:
         labels, outputs = next(iter(dataset.points.values())).size // 2, math.prod(signature.outputs[0].shape[1:]) // 2
         if labels != outputs:

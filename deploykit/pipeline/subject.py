@@ -13,7 +13,7 @@ from deploykit.data.batches import probe
 from deploykit.data.dataset import Dataset
 from deploykit.data.finding import default_dataset, locate_recorded, open_dataset
 from deploykit.sources.source import Hints, Source
-from deploykit.tasks.layouts import find_layout
+from deploykit.tasks.layouts import Clues, find_layout
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Subject:
 
 
 def study(source: Source, path: Path, options: SourceOptions, data: Path | None) -> Subject:
-    hints, shape = source.hints, source.inputs[0].shape
-    takes_images = len(source.inputs) == 1 and source.inputs[0].is_image
+    hints, port = source.hints, source.inputs[0]
+    takes_images = len(source.inputs) == 1 and port.is_image
     if data and not takes_images:
         raise DeploykitError("The model's input is not one batch of images, so --data cannot feed it.", "Drop --data.")
     recorded = locate_recorded(hints.dataset, path) if hints.dataset and takes_images else None
@@ -39,27 +39,24 @@ def study(source: Source, path: Path, options: SourceOptions, data: Path | None)
         raise DeploykitError(
             f"{path} itself gives NaN.", "Its training has probably diverged. Use an earlier checkpoint."
         )
-    layout = find_layout(
-        outputs,
-        shape[2:] if takes_images else (),
-        len(hints.names),
-        options.task,
-        hints.task or _task_of_labels(dataset),
-    )
-    known = hints.preprocessing or (Preprocessing(resize=Resize.LETTERBOX) if layout.task is TaskName.DETECT else None)
+    size = port.size if takes_images else ()
+    clues = Clues(size, len(hints.names), hints.keypoints, hints.task or _task_of_labels(dataset))
+    layout = find_layout(outputs, clues, options.task)
+    known = hints.preprocessing or (Preprocessing(resize=Resize.LETTERBOX) if layout.task.finds_objects else None)
     signature = Signature(
         task=layout.task,
         inputs=source.inputs,
         outputs=tuple(Port(name=name, shape=values.shape, dtype=values.dtype.name) for name, values in outputs.items()),
         parts=layout.parts,
-        preprocessing=_preprocessing(known, options, shape[1]) if takes_images else None,
+        preprocessing=_preprocessing(known, options, port.channels) if takes_images else None,
         names=_class_names(layout.classes, hints, dataset),
         stride=max(layout.stride, hints.stride),
+        keypoints=layout.keypoints,
     )
     as_trained = (
         recorded
         and (data or recorded).resolve() in (recorded.resolve(), recorded.resolve().parent)
-        and hints.size == shape[2:]
+        and hints.size == size
     )
     origin = "named with --data" if data else "recorded in the checkpoint" if recorded else "found there"
     notes = tuple(_about_input(signature, hints, options)), tuple(_about_images(dataset, origin, hints))

@@ -21,7 +21,7 @@ _PATCHES, _PATCHES_AT_ONCE = 8192, 1024
 
 def watch(model: ir.Model, tensors: Iterable[str], batches: Iterable[Batch]) -> Iterator[Tensors]:
     fed = {value.name for value in model.graph.inputs}
-    session = Session(model, (name for name in tensors if name not in fed), pooled=True)
+    session = Session(model, (name for name in tensors if name not in fed), pooled=True, accelerated=True)
     return ordered_map(lambda batch: batch.feeds | session(batch.feeds), batches)
 
 

@@ -4,6 +4,7 @@ import base64
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import cv2
@@ -11,19 +12,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from deploykit.core.options import Precision
 from deploykit.core.results import CheckResult, ExportResult
-from deploykit.data.preprocess import denormalise
+from deploykit.data.preprocess import to_image
 from deploykit.report import wording
 from deploykit.report.evidence import Evidence
-from deploykit.tasks.base import Mark
+from deploykit.tasks.findings import Mark, View
 
 _PICTURES = 4
 
 
 class Picture(NamedTuple):
     source: str
-    width: int
     height: int
-    sides: tuple[list[Mark], list[Mark]]
+    width: int
+    sides: list[list[Mark]]
 
 
 def export_page(result: ExportResult, evidence: Evidence) -> str:
@@ -52,21 +53,16 @@ def _render(title: str, result: ExportResult | CheckResult, rows: Iterable[wordi
         evidence=evidence,
         precisions=list(Precision),
         reasons=reasons,
-        pictures=list(_pictures(evidence))[:_PICTURES],
+        pictures=list(islice(_pictures(evidence), _PICTURES)),
     )
 
 
 def _pictures(evidence: Evidence) -> Iterator[Picture]:
-    task, how = evidence.task, evidence.task.signature.preprocessing
-    for outlier in evidence.outliers if how else ():
-        for image, reference, candidate in zip(
-            *outlier.batch.feeds.values(), outlier.reference, outlier.candidate, strict=False
-        ):
-            assert how is not None
-            jpeg = base64.b64encode(cv2.imencode(".jpg", denormalise(image, how))[1].tobytes()).decode()
-            yield Picture(
-                f"data:image/jpeg;base64,{jpeg}",
-                image.shape[2],
-                image.shape[1],
-                (task.marks(reference), task.marks(candidate)),
-            )
+    task, port = evidence.task, evidence.task.signature.inputs[0]
+    if (how := task.signature.preprocessing) is None:
+        return
+    for _, batch, sides in evidence.outliers:
+        for row in range(batch.images if sides else 0):
+            jpeg = cv2.imencode(".jpg", to_image(batch.feeds[port.name][row], port, how))[1]
+            marks = [list(task.findings(outputs, row, View(port.size)).marks()) for outputs in sides]
+            yield Picture(f"data:image/jpeg;base64,{base64.b64encode(jpeg.tobytes()).decode()}", *port.size, marks)

@@ -1,6 +1,6 @@
 """Progress bars and summaries. All of it is plain text to rich, since names come from users' files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from rich.text import Text
 from deploykit.core.progress import Progress
 
 T = TypeVar("T")
-_STYLES = {"Failed": "red", "Where": "red", "Remedy": "yellow"}
+_STYLES = {"Failed": "red", "Where": "red", "Remedy": "yellow", "Fix": "yellow"}
 
 
 class Bars(Progress):
@@ -42,6 +42,11 @@ class Bars(Progress):
     def stage(self, description: str) -> Iterator[None]:
         with self._bar(description, None):
             yield
+
+    @contextmanager
+    def fractions(self, description: str) -> Iterator[Callable[[float], None]]:
+        with self._bar(description, None) as bar:
+            yield lambda done: bar.update(bar.task_ids[0], completed=done, total=1)
 
 
 def _plain(text: str, style: str = "") -> Text:

@@ -2,16 +2,29 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from deploykit.core.errors import counted, listing
 from deploykit.core.options import Precision
-from deploykit.core.results import Accuracy, BuildResult, Check, CheckResult, ExportResult, Inspection, Parity, Rewrites
+from deploykit.core.results import (
+    Accuracy,
+    BenchResult,
+    BuildResult,
+    Check,
+    CheckResult,
+    EngineLayer,
+    ExportResult,
+    Inspection,
+    Parity,
+    PredictResult,
+    Rewrites,
+)
 from deploykit.targets import target_named
 
 Row = tuple[str, str]
 _FEW_IMAGES = 30
+_WORTH_INT8 = 1.1  # The least gain in speed that makes up for its error.
 
 
 def headline(result: ExportResult) -> str:
@@ -134,4 +147,45 @@ def _quoted(path: Path) -> str:
 
 def build_rows(result: BuildResult) -> Iterator[Row]:
     yield "Engine", f"{result.engine} ({result.engine_bytes / 1e6:.2f} MB, {result.tensorrt})"
-    yield "Verdict", str(result.verdict)
+    if result.device:
+        yield "Device", result.device
+    yield from layer_rows(result.layers)
+    for check in result.checks:
+        if not check.passed:
+            yield from (("Failed", failure(check)), ("Remedy", check.remedy))
+    yield from parity_rows(result.parity) if result.parity else [("Verdict", str(result.verdict))]
+
+
+def layer_rows(layers: Sequence[EngineLayer]) -> Iterator[Row]:
+    if layers:
+        counts = Counter(layer.precision.name if layer.precision else "other" for layer in layers).most_common()
+        copies = sum(layer.kind == "Reformat" for layer in layers)
+        yield "Layers", f"{', '.join(f'{count} {name}' for name, count in counts)}; {copies} of them only reformat"
+
+
+def predict_rows(result: PredictResult) -> Iterator[Row]:
+    if result.objects is not None:
+        yield "Found", counted(result.objects, "object")
+    yield "Runtime", result.runtime
+    yield "Results", str(result.folder)
+
+
+def bench_headline(result: BenchResult) -> str:
+    frames = f", frames of {result.frame[1]}x{result.frame[0]}" if result.frame else ""
+    return f"{result.speed.precision.name}, batch {result.batch}{frames}"
+
+
+def bench_rows(result: BenchResult) -> Iterator[Row]:
+    speed = result.speed
+    for stage, latency in speed.stages.items():
+        yield stage.capitalize(), f"{latency.median:.2f} ms median, {latency.p99:.2f} ms p99"
+    yield "Throughput", f"{speed.images_per_second:,.1f} images a second, over {speed.runs:,} runs, one at a time"
+    yield "Runtime", speed.runtime
+    if result.power_mode:
+        yield "Power mode", result.power_mode
+    if other := result.against:
+        own, theirs = (each.stages["inference"].median for each in (speed, other))
+        text = f"inference takes {theirs:.2f} ms, so {speed.precision.name} is {theirs / own:.2f} times as fast"
+        if speed.precision is Precision.INT8 and theirs / own < _WORTH_INT8:
+            text += f". INT8 does not pay here: export with --precision {other.precision}"
+        yield f"In {other.precision.name}", text

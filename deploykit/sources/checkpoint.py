@@ -11,14 +11,17 @@ from deploykit.core.errors import DeploykitError, listing
 from deploykit.core.options import Resize, SourceOptions, TaskName
 from deploykit.core.signature import Preprocessing
 from deploykit.sources import architectures
-from deploykit.sources.source import Hints, Source, as_names, as_size, as_task
+from deploykit.sources.source import Hints, Source, as_names, as_pair, as_task
 from deploykit.sources.tracing import trace
 from deploykit.sources.unpickling import Placeholder, load_as_data
 
 # In order of preference: training evaluates the averaged weights, where it keeps them.
 _NETWORK_KEYS = ("ema", "state_dict_ema", "model_ema", "model", "state_dict", "model_state_dict", "net")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
-_RECORDED_SCORES = {TaskName.DETECT: "metrics/mAP50-95(B)", TaskName.CLASSIFY: "metrics/accuracy_top1"}
+# An oriented model's record is of oriented boxes, which is not what the gate scores.
+_RECORDED_SCORES = dict.fromkeys((TaskName.DETECT, TaskName.SEGMENT, TaskName.POSE), "metrics/mAP50-95(B)") | {
+    TaskName.CLASSIFY: "metrics/accuracy_top1"
+}
 
 
 def load_checkpoint(path: Path, options: SourceOptions) -> Source:
@@ -100,10 +103,11 @@ def _recorded(network: nn.Module, fields: Mapping[str, Any]) -> Hints:
     stride, dataset = getattr(network, "stride", 1), arguments.get("data")
     resize = Resize.CROP if task is TaskName.CLASSIFY else Resize.LETTERBOX
     return Hints(
-        size=as_size(arguments.get("imgsz")),
+        size=as_pair(arguments.get("imgsz")),
         task=task,
         names=as_names(getattr(network, "names", None)),
         stride=int(torch.as_tensor(stride).max()) if isinstance(stride, torch.Tensor | int) else 1,
+        keypoints=next((as_pair(each.kpt_shape) for each in network.modules() if hasattr(each, "kpt_shape")), None),
         preprocessing=Preprocessing(resize=resize) if "task" in arguments else None,
         dataset=str(dataset) if dataset else None,
         score=None if score is None else 100 * float(score),

@@ -12,7 +12,7 @@ from deploykit.onnxkit import files, provenance
 from deploykit.onnxkit.nodes import fixed_sizes, name_of
 from deploykit.onnxkit.opsets import with_opset
 from deploykit.onnxkit.session import Session
-from deploykit.sources.source import OPSET, Hints, Source, as_names, as_size, as_task
+from deploykit.sources.source import OPSET, Hints, Source, as_names, as_pair, as_task
 
 
 def load_onnx(path: Path, options: SourceOptions) -> Source:
@@ -58,9 +58,10 @@ def _recorded(metadata: dict[str, str]) -> Hints:
 
     stride = literal("stride")
     return Hints(
-        size=as_size(literal("imgsz")),
+        size=as_pair(literal("imgsz")),
         task=as_task(metadata.get("task")),
         names=as_names(literal("names")),
+        keypoints=as_pair(literal("kpt_shape")),
         stride=stride if isinstance(stride, int) else 1,
     )
 

@@ -21,6 +21,7 @@ class Hints:
     task: TaskName | None = None
     names: tuple[str, ...] = ()
     stride: int = 1
+    keypoints: tuple[int, int] | None = None
     preprocessing: Preprocessing | None = None
     dataset: str | None = None
     score: float | None = None  # On that dataset and at that size, in points.
@@ -35,8 +36,8 @@ class Source:
     traced: bool  # False when the reference is the raw graph itself.
 
 
-def as_size(imgsz: object) -> tuple[int, int] | None:
-    sides: list[Any] = list(imgsz) if isinstance(imgsz, list | tuple) else [imgsz]
+def as_pair(numbers: object) -> tuple[int, int] | None:
+    sides: list[Any] = list(numbers) if isinstance(numbers, list | tuple) else [numbers]
     return (sides[0], sides[-1]) if sides and all(isinstance(side, int) for side in sides) else None
 
 

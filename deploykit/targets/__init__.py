@@ -1,15 +1,12 @@
 """The places that a model can run, as data. Their back ends are imported only when used."""
 
-from collections.abc import Callable
+import importlib
 from dataclasses import replace
-from functools import partial
-
-import onnx_ir as ir
+from typing import cast
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import Precision
-from deploykit.core.target import Dialect, Runner, TargetSpec
-from deploykit.onnxkit.session import Session
+from deploykit.core.target import Backend, Dialect, TargetSpec
 from deploykit.targets.costs import Roofline
 from deploykit.targets.jetson import board_target
 from deploykit.targets.tensorrt import operators
@@ -49,7 +46,6 @@ _JETPACK6 = TargetSpec(
     cost=_ORIN,
     alignment=_ORIN.alignment,
     operators=operators.SINCE_8_6,
-    builds_engine=True,
 )
 TARGETS = {
     target.name: target
@@ -66,7 +62,7 @@ TARGETS = {
             cost=_CPU,
             alignment=_CPU.alignment,
             operators=None,
-            builds_engine=False,
+            backend="ort",
         ),
     )
 }
@@ -84,11 +80,6 @@ def target_named(name: str | None) -> TargetSpec:
     return TARGETS[name]
 
 
-def compiler_for(target: TargetSpec) -> Callable[[ir.Model], Runner]:
-    """What makes an FP32 graph runnable on the target's own runtime, on this machine."""
-    if not target.builds_engine:
-        return partial(Session, pooled=True)  # Timings on all cores at once are mostly noise.
-    raise DeploykitError(
-        f"--tune times forms on the target's own runtime, and deploykit cannot run {target.name} engines here.",
-        "Drop --tune, and the target's cost model chooses the forms.",
-    )
+def backend_of(target: TargetSpec) -> Backend:
+    assert target.backend is not None
+    return cast(Backend, importlib.import_module(f"{__name__}.{target.backend}"))

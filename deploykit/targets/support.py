@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from deploykit.core.errors import DeploykitError, listing
+from deploykit.core.options import Precision
 from deploykit.core.target import TargetSpec
 from deploykit.onnxkit.nodes import attribute, constant, operands, shape_of
 from deploykit.onnxkit.provenance import label
@@ -19,6 +20,14 @@ def unsupported(graph: ir.Graph, target: TargetSpec) -> list[str]:
         for node in graph.all_nodes()
     )
     return list(dict.fromkeys(f"{what} in {label(node)}" for node, what in found if what))
+
+
+def require_precision(target: TargetSpec, precision: Precision) -> None:
+    if precision not in target.precisions:
+        raise DeploykitError(
+            f"The {target.name} target has no {precision}.",
+            f"Choose {' or '.join(target.precisions)}, or another --target.",
+        )
 
 
 def require_support(graph: ir.Graph, target: TargetSpec) -> None:

@@ -7,8 +7,10 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from deploykit.core.options import DEFAULT_IOU
 from deploykit.core.record import Array, Tensors
 from deploykit.core.signature import Signature
+from deploykit.tasks.findings import Findings, Outputs, View, class_name
 
 Scorer = Callable[[Array], float]  # From how often each image is counted, to the metric in points.
 
@@ -20,20 +22,11 @@ class Measure(NamedTuple):
     minor: bool = False  # Worth a line in the summary only when it fails.
 
 
-class Mark(NamedTuple):
-    """Something to draw on an input, in its pixels: a box, or with no size a caption or a point."""
-
-    x: float
-    y: float
-    width: float = 0
-    height: float = 0
-    text: str = ""
-
-
 @dataclass(frozen=True)
 class Task:
     signature: Signature
     conf: float
+    iou: float = DEFAULT_IOU
 
     metric: ClassVar[str] = ""
     protocol: ClassVar[str] = ""
@@ -63,10 +56,19 @@ class Task:
         return {}
 
     def class_name(self, label: float) -> str:
-        names = self.signature.names
-        return names[int(label)] if 0 <= label < len(names) else f"class_{int(label)}"
+        return class_name(self.signature.names, label)
 
-    def marks(self, decoded: Array) -> list[Mark]:
+    def findings(self, outputs: Tensors, row: int, view: View) -> Findings:
+        """One image's result, as a user gets it."""
+        batch = self.signature.inputs[0].shape[:1]
+        batched = {port.name for port in self.signature.outputs if port.shape[:1] == batch}
+        return Outputs({name: values[row] if name in batched else values for name, values in outputs.items()})
+
+    def mismatches(self, reference: Tensors, candidate: Tensors, row: int) -> list[float]:
+        """For each result that both sides have in one image, how far the parts that `decode` leaves out differ."""
+        return []
+
+    def mismatch_measures(self, mismatches: Sequence[float]) -> list[Measure]:
         return []
 
     def distance(self, reference: Tensors, candidate: Tensors) -> float:

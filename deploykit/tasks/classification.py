@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
-from deploykit.tasks.base import Mark, Measure, Scorer, Task, share_of
+from deploykit.tasks.base import Measure, Scorer, Task, share_of
+from deploykit.tasks.findings import Classes, View
 
 CHANGED_TOP1, PROBABILITY_MOVED = 0.15, 0.1
 _LEADING = 5
@@ -41,13 +42,8 @@ class Classification(Task):
         found, truth = np.argmax(decoded, 1), np.array(labels)
         return {int(label): 100 * float(np.mean(found[truth == label] == label)) for label in np.unique(truth)}
 
-    def marks(self, decoded: Array) -> list[Mark]:
-        line = self.signature.inputs[0].shape[3] / 15
-        best = np.argsort(-decoded)[:3]
-        return [
-            Mark(0, line * (1.2 + row), text=f"{self.class_name(label)} {decoded[label]:.2f}")
-            for row, label in enumerate(best)
-        ]
+    def findings(self, outputs: Tensors, row: int, view: View) -> Classes:
+        return Classes(self.decode(outputs, row), self.signature.names, view.size)
 
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
         """In the gaps between the leading classes' logits. Probabilities would let a few close calls decide."""

@@ -1,17 +1,21 @@
-"""Object detection, in the layouts of YOLOv5 and of YOLOv8 onwards."""
+"""Object detection, in the layouts of YOLOv5 and of YOLOv8 onwards, with any masks, keypoints or angles."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-import cv2
 import numpy as np
 
+from deploykit.core.options import DEFAULT_IOU
 from deploykit.core.record import Array, Tensors
-from deploykit.tasks.base import Mark, Measure, Scorer, Task, share_of
-from deploykit.tasks.mean_ap import MeanAp, overlaps
+from deploykit.tasks.base import Measure, Scorer, Task, share_of
+from deploykit.tasks.boxes import centred, four_corners, overlaps, survivors, upright
+from deploykit.tasks.details import DETAILS, masks_in
+from deploykit.tasks.findings import Detections, View
+from deploykit.tasks.mean_ap import MeanAp
 
 # Ultralytics' validation protocol.
-LOWEST_SCORE, NMS_IOU, MOST_DETECTIONS = 0.001, 0.7, 300
-_MOST_CANDIDATES = 3000
+LOWEST_SCORE, MOST_DETECTIONS = 0.001, 300
+_MOST_CANDIDATES, _MOST_MATCHED = 3000, 20
 # A detection counts as lost or gained only if the other side has nothing within this share of the threshold,
 # since any rounding at all tips a few that sit right on it.
 _NEAR_THRESHOLD = 0.8
@@ -20,30 +24,76 @@ LOST_OR_GAINED, SCORE_SHIFT, BOX_MISMATCH = 0.05, 0.08, 0.1
 
 class Detection(Task):
     metric = "mAP50-95"
-    protocol = f"scores from {LOWEST_SCORE}, NMS by class at IoU {NMS_IOU}, {MOST_DETECTIONS} boxes, one input size"
+    protocol = (
+        f"upright boxes, scores from {LOWEST_SCORE}, NMS by class at IoU {DEFAULT_IOU}, "
+        f"{MOST_DETECTIONS} boxes, one input size"
+    )
     score_parts = ("objectness", "scores")
 
     def has_findings(self, outputs: Tensors) -> bool:
-        return bool(self._candidates(outputs)[1].max() >= self.conf)
+        return bool(self._scores(self._fields(outputs)).max() >= self.conf)
 
-    def _candidates(self, outputs: Tensors) -> tuple[Array, Array]:
-        """Centres and sizes, and class scores, as `[batch, candidate, field]`."""
-        parts = {part.name: np.moveaxis(part.of(outputs), part.axis, 2) for part in self.signature.parts}
-        return parts["boxes"], parts["scores"] * parts["objectness"] if "objectness" in parts else parts["scores"]
+    def _fields(self, outputs: Tensors, row: int | slice = slice(None)) -> Tensors:
+        """Each part of a candidate, with candidates on the last axis but one. Boxes are centres and sizes."""
+        parts = (part for part in self.signature.parts if part.axis)
+        return {part.name: part.of(outputs).swapaxes(part.axis, 2)[row] for part in parts}
+
+    @staticmethod
+    def _scores(fields: Tensors) -> Array:
+        return fields["scores"] * fields["objectness"] if "objectness" in fields else fields["scores"]
+
+    def _above(self, fields: Tensors, lowest: float, *, every_class: bool) -> Tensors:
+        """The candidates that score above `lowest`, each with one score and one label."""
+        bound = fields["objectness"][:, 0] if "objectness" in fields else fields["scores"].max(1)
+        fields = _taken(fields, np.flatnonzero(bound > lowest))
+        scores = self._scores(fields)
+        index, label = np.nonzero(scores > lowest) if every_class else (np.arange(len(scores)), scores.argmax(1))
+        best = np.argsort(-scores[index, label], kind="stable")[:_MOST_CANDIDATES]
+        best = best[scores[index[best], label[best]] > lowest]
+        index, label = index[best], label[best]
+        labels = fields["labels"][index, 0].astype(int) if "labels" in fields else label
+        rest = {name: values for name, values in fields.items() if name != "scores"}
+        return _taken(rest, index) | {"scores": scores[index, label], "labels": labels}
+
+    def _distinct(self, found: Tensors, iou: float, angles: Array | None) -> Tensors:
+        return _taken(found, survivors(found["boxes"], found["scores"], found["labels"], iou, angles)[:MOST_DETECTIONS])
 
     def decode(self, outputs: Tensors, row: int) -> Array:
-        boxes, scores = (
-            each[0] for each in self._candidates({name: out[row : row + 1] for name, out in outputs.items()})
-        )
-        index, label = np.nonzero(scores > min(LOWEST_SCORE, self.conf * _NEAR_THRESHOLD))
-        best = np.argsort(-scores[index, label], kind="stable")[:_MOST_CANDIDATES]
-        index, label = index[best], label[best]
-        centre, size, score = boxes[index, :2], boxes[index, 2:], scores[index, label]
-        kept = cv2.dnn.NMSBoxesBatched(
-            np.c_[centre - size / 2, size].tolist(), score.tolist(), label.tolist(), 0, NMS_IOU
-        )
-        rows = np.c_[centre - size / 2, centre + size / 2, score, label].astype(np.float32)
-        return np.asarray(rows[np.array(kept, int)[:MOST_DETECTIONS]])
+        found = self._above(self._fields(outputs, row), min(LOWEST_SCORE, self.conf / 2), every_class=True)
+        # Oriented boxes are judged by the upright ones around them, and their angles by `mismatches`.
+        corners = upright(found["boxes"], _angles(found))
+        found = self._distinct(found | {"corners": corners, "boxes": centred(corners)}, DEFAULT_IOU, None)
+        return np.asarray(np.c_[found["corners"], found["scores"], found["labels"]], np.float32)
+
+    def findings(self, outputs: Tensors, row: int, view: View) -> Detections:
+        found = self._above(self._fields(outputs, row), self.conf, every_class=False)
+        found = self._distinct(found, self.iou, _angles(found))
+        angles, signature = _angles(found), self.signature
+        boxes = view.restore(upright(found["boxes"], angles).reshape(-1, 2, 2))
+        boxes = np.minimum(np.maximum(boxes, 0), view.size[::-1], dtype=np.float32).reshape(-1, 4)
+        plain = Detections(boxes, found["scores"], found["labels"], signature.names, view.size)
+        if angles is not None:
+            return replace(plain, angles=angles, corners=view.restore(four_corners(found["boxes"], angles)))
+        if signature.keypoints:
+            points = found["keypoints"].reshape(-1, *signature.keypoints)
+            return replace(plain, keypoints=np.concatenate([view.restore(points[..., :2]), points[..., 2:]], 2))
+        if prototypes := signature.part("prototypes"):
+            size = signature.inputs[0].size
+            return replace(plain, masks=masks_in(boxes, found["masks"], prototypes.of(outputs)[row], size, view))
+        return plain
+
+    def mismatches(self, reference: Tensors, candidate: Tensors, row: int) -> list[float]:
+        if (detail := DETAILS.get(self.signature.task)) is None:
+            return []
+        view = View(self.signature.inputs[0].size)
+        these, those = (self.findings(outputs, row, view) for outputs in (reference, candidate))
+        fit = (overlaps(these.boxes, those.boxes) * (these.classes[:, None] == those.classes))[:_MOST_MATCHED]
+        matched = np.flatnonzero(fit.max(1, initial=0) >= 0.5)
+        return [detail.apart(these, int(one), those, int(fit[one].argmax())) for one in matched]
+
+    def mismatch_measures(self, mismatches: Sequence[float]) -> list[Measure]:
+        detail = DETAILS[self.signature.task]
+        return [Measure(detail.measure, float(np.mean(mismatches)), detail.limit * _allowance(len(mismatches)))]
 
     def _answers(self, these: Sequence[Array], those: Sequence[Array]) -> Array:
         """A row for each confident detection: its class and score, the best score that the other side has there, and
@@ -69,7 +119,7 @@ class Detection(Task):
         )
         # Asking both ways cancels the luck of the detections that only just pass the threshold.
         sign = np.r_[np.ones(len(forward)), -np.ones(len(backward))]
-        shift, allowance = abs(sign @ (matched - score) / score.sum()), 1 + 2 / len(label) ** 0.5
+        shift, allowance = abs(sign @ (matched - score) / score.sum()), _allowance(len(label))
         return [
             share_of(f"detections lost or gained at {self.conf:g}", missed, LOST_OR_GAINED),
             Measure("shift in scores", shift, SCORE_SHIFT * allowance),
@@ -83,16 +133,29 @@ class Detection(Task):
     def class_scores(self, decoded: Sequence[Array], labels: Sequence[Array]) -> dict[int, float]:
         return MeanAp(decoded, labels).by_class(np.ones(len(labels)))
 
-    def marks(self, decoded: Array) -> list[Mark]:
-        rows = decoded[decoded[:, 4] >= self.conf].tolist()
-        return [
-            Mark(x, y, max(right - x, 1), max(bottom - y, 1), f"{self.class_name(label)} {score:.2f}")
-            for x, y, right, bottom, score, label in rows
-        ]
-
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
-        candidate = self.aligned(reference, candidate)
-        (boxes, scores), (other_boxes, other_scores) = self._candidates(reference), self._candidates(candidate)
+        wanted, got = self._fields(reference), self._fields(self.aligned(reference, candidate))
+        scores, sizes = self._scores(wanted), np.abs(wanted["boxes"][..., 2:]) + 1
+        moved = [(wanted["boxes"] - got["boxes"]) / np.tile(sizes, 2)]
+        for name in wanted.keys() & {"angles", "keypoints", "masks"}:
+            unit = sizes.mean(2, keepdims=True) if name == "keypoints" else 1
+            moved.append((wanted[name] - got[name]) / (unit * wanted[name].shape[2] ** 0.5))
         confidence = scores.max(2, keepdims=True)
-        moved = (boxes - other_boxes) / np.tile(np.abs(boxes[..., 2:]) + 1, 2)
-        return float(np.square(scores - other_scores).sum() + np.square(confidence * moved).sum())
+        total = sum(float(np.square(confidence * each).sum()) for each in moved)
+        if part := self.signature.part("prototypes"):
+            a, b = part.of(reference), part.of(candidate)
+            total += float(np.square(confidence).sum() * np.square(a - b).sum() / (np.square(a).sum() + 1e-30))
+        return total + float(np.square(scores - self._scores(got)).sum())
+
+
+def _taken(fields: Tensors, index: Array) -> Tensors:
+    return {name: values[index] for name, values in fields.items()}
+
+
+def _angles(found: Tensors) -> Array | None:
+    return found["angles"][:, 0] if "angles" in found else None
+
+
+def _allowance(cases: int) -> float:
+    """A mean of few cases strays further."""
+    return float(1 + 2 / cases**0.5)

@@ -1,8 +1,9 @@
-"""Detectors that need no NMS: a fixed number of rows of corners, score and class, in an order that rounding changes."""
+"""Heads that give a fixed number of rows of corners, score and class, in an order that rounding changes."""
 
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
+from deploykit.tasks.boxes import centred
 from deploykit.tasks.detection import LOWEST_SCORE, Detection
 
 _NEAR_THE_CUT = 1.5  # A row within this factor of the last one's score may as well have missed the list.
@@ -10,18 +11,16 @@ _TIED_LABELS = 0.2  # So many rows may change class, since a head that keeps eac
 
 
 class EndToEndDetection(Detection):
-    def decode(self, outputs: Tensors, row: int) -> Array:
-        rows = self._output(outputs)[row].astype(np.float32)
-        rows = rows[np.argsort(-rows[:, 4], kind="stable")]
-        return np.asarray(rows[rows[:, 4] > min(LOWEST_SCORE, self.conf / 2)])
+    def _fields(self, outputs: Tensors, row: int | slice = slice(None)) -> Tensors:
+        fields = super()._fields(outputs, row)
+        return fields if "angles" in fields else fields | {"boxes": centred(fields["boxes"])}
 
-    def _candidates(self, outputs: Tensors) -> tuple[Array, Array]:
-        low, high, scores, _ = np.split(self._output(outputs), (2, 4, 5), 2)
-        return np.concatenate([(low + high) / 2, high - low], 2), scores
+    def _distinct(self, found: Tensors, iou: float, angles: Array | None) -> Tensors:
+        return super()._distinct(found, iou, angles) if self.signature.top_k else found
 
     def aligned(self, reference: Tensors, candidate: Tensors) -> Tensors:
         pairs = zip(self._output(reference), self._output(candidate), strict=True)
-        return {self.signature.outputs[0].name: np.stack([_in_order_of(*pair) for pair in pairs])}
+        return candidate | {self.signature.outputs[0].name: np.stack([_in_order_of(*pair) for pair in pairs])}
 
 
 def _in_order_of(wanted: Array, got: Array) -> Array:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
-from deploykit.tasks.base import Mark, Measure, Scorer, Task
+from deploykit.tasks.base import Measure, Scorer, Task
+from deploykit.tasks.findings import Faces, View
 
 OUTER_EYE_CORNERS = {98: (60, 72), 68: (36, 45)}  # WFLW and 300-W.
 MEAN_DRIFT, WORST_DRIFT = 0.005, 0.02
@@ -33,7 +34,7 @@ class Landmarks(Task):
     def decode(self, outputs: Tensors, row: int) -> Array:
         """In the input's pixels. A model gives those, or fractions of the input."""
         points = np.array(self._output(outputs)[row], np.float32).reshape(-1, 2)
-        return points * self.signature.inputs[0].shape[:1:-1] if np.median(np.abs(points)) < 2 else points
+        return points * self.signature.inputs[0].size[::-1] if np.median(np.abs(points)) < 2 else points
 
     def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
         drift = normalised_errors(candidate, reference)
@@ -43,5 +44,5 @@ class Landmarks(Task):
         errors = normalised_errors(decoded, labels)
         return lambda weights: 100 * float(np.average(errors, weights=weights))
 
-    def marks(self, decoded: Array) -> list[Mark]:
-        return [Mark(x, y) for x, y in decoded.tolist()]
+    def findings(self, outputs: Tensors, row: int, view: View) -> Faces:
+        return Faces(view.restore(self.decode(outputs, row))[None])

@@ -5,15 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from deploykit.core.record import Array
+from deploykit.tasks.boxes import overlaps
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
-
-
-def overlaps(a: Array, b: Array) -> Array:
-    """The intersection over union of each box in `a` with each in `b`."""
-    common = (np.minimum(a[:, None, 2:4], b[:, 2:4]) - np.maximum(a[:, None, :2], b[:, :2])).clip(0).prod(2)
-    area_a, area_b = ((boxes[:, 2:4] - boxes[:, :2]).prod(1) for boxes in (a, b))
-    return np.asarray(common / (area_a[:, None] + area_b - common + 1e-9))
 
 
 def _true_positives(found: Array, labels: Array, thresholds: Array) -> Array:

@@ -41,3 +41,13 @@ def test_an_onnx_file_exports_to_int8(released, tmp_path):
     result = run("export", released / "float.onnx", *options, "-o", tmp_path / "again")
     assert result["int8_share"] > 0.8
     assert run("check", released / "float.onnx", tmp_path / "again")["parity"]["passed"]
+
+
+def test_a_copied_bundle_predicts_and_is_timed(released, tmp_path):
+    assert run("predict", released, IMAGES / "000.jpg", "-o", tmp_path / "found")["images"] == 1
+    assert json.loads((tmp_path / "found" / "predictions.json").read_text())[0]["classes"]
+    assert run("bench", released, "--seconds", 0.1)["speed"]["images_per_second"] > 0
+
+
+def test_doctor_finds_the_machine_ready():
+    assert run("doctor")["passed"]

@@ -40,6 +40,7 @@ class Request:
     def trtexec(self, model: str, engine: str) -> str:
         """A shell script, for a board whose Python is too old for deploykit."""
         words = [f"--onnx={model}", f"--saveEngine={engine}", *(f"--{flag.lower()}" for flag in self.flags)]
+        words.append("--profilingVerbosity=detailed")  # Or `check --engine` cannot see the layers' precisions.
         if self.precision is Precision.FP32:
             words.append("--noTF32")
         elif self.pins is None:

@@ -1,0 +1,13 @@
+"""Packages that only some targets need."""
+
+import importlib
+from types import ModuleType
+
+from deploykit.core.errors import DeploykitError
+
+
+def imported(module: str, remedy: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:  # OSError is for a library that the module links to.
+        raise DeploykitError(f"{module} cannot be imported: {error}.", remedy) from error

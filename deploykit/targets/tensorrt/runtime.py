@@ -1,0 +1,104 @@
+"""Runs an engine. Buffers are allocated once, and from the second call at a shape, a CUDA graph does all the work."""
+
+import threading
+import weakref
+from types import ModuleType
+
+from deploykit.core.errors import DeploykitError
+from deploykit.core.record import Tensors
+from deploykit.core.results import Verdict
+from deploykit.core.target import Runtime
+from deploykit.targets.tensorrt import cuda
+from deploykit.targets.tensorrt.engine import Engine, Shape
+
+
+class EngineRuntime(Runtime):
+    """Threads take turns on one execution context, since a Jetson has one GPU and little memory."""
+
+    verdict = Verdict.ON_DEVICE
+
+    def __init__(self, trt: ModuleType, plan: bytes, dla: int | None = None) -> None:
+        self._execution = _Execution(trt, plan, dla)
+        self.engine = self._execution.engine
+        self.name = f"{self.engine.tensorrt}, {cuda.gpu_name()}"
+        # Also at exit, while CUDA is still there.
+        self._finaliser = weakref.finalize(self, self._execution.close)
+
+    def __call__(self, feeds: Tensors, /) -> Tensors:
+        return self._execution.run(feeds)
+
+    def close(self) -> None:
+        self._finaliser()
+
+
+class _Execution:
+    def __init__(self, trt: ModuleType, plan: bytes, dla: int | None) -> None:
+        self._lock, self._stream = threading.Lock(), cuda.Stream()
+        self._shapes: dict[str, Shape] = {}
+        self._runs = 0  # At these shapes.
+        with self._stream.current():
+            self.engine = engine = Engine(trt, plan, dla)
+            self._context = engine.new_context()
+            self._bounds = {name: engine.bounds(name) for name in engine.inputs}
+            self._reshape({name: most for name, (_, most) in self._bounds.items()})
+            self._buffers = {
+                name: self._stream.allocate(most, engine.dtype(name)) for name, most in self._shapes.items()
+            }
+            for name, buffer in self._buffers.items():
+                self._context.set_tensor_address(name, int(buffer.device))
+
+    def run(self, feeds: Tensors) -> Tensors:
+        with self._lock:
+            if self._context is None:
+                raise DeploykitError("The engine has been closed.", "Load it again.")
+            if feeds.keys() != self._bounds.keys():
+                cause = f"The engine reads {', '.join(self._bounds)}, and was given {', '.join(feeds)}."
+                raise DeploykitError(cause, "Use an engine that was built from this bundle.")
+            with self._stream.current():
+                return self._run(feeds)
+
+    def _run(self, feeds: Tensors) -> Tensors:
+        if any(values.shape != self._shapes.get(name) for name, values in feeds.items()):
+            self._reshape({name: values.shape for name, values in feeds.items()})
+        for name, values in feeds.items():
+            self._buffers[name].view(values.shape)[...] = values
+        if self._runs == 1:  # TensorRT's first run at a shape does work that cannot be captured.
+            self._stream.capture(self._enqueue)
+        if not self._stream.replay():
+            self._enqueue()
+        self._stream.synchronise()
+        self._runs += 1
+        return {name: self._buffers[name].view(self._shapes[name]).copy() for name in self.engine.outputs}
+
+    def _reshape(self, inputs: dict[str, Shape]) -> None:
+        self._stream.forget()
+        self._shapes, self._runs = {}, 0
+        for name, shape in inputs.items():
+            least, most = self._bounds[name]
+            fits = len(shape) == len(most) and all(a <= b <= c for a, b, c in zip(least, shape, most, strict=True))
+            if not fits or not self._context.set_input_shape(name, shape):
+                raise DeploykitError(
+                    f"The engine takes {name} from {list(least)} to {list(most)}, and not {list(shape)}.",
+                    "Export with a larger --batch or --imgsz, and build again.",
+                )
+        outputs = {name: tuple(self._context.get_tensor_shape(name)) for name in self.engine.outputs}
+        if unknown := [name for name, shape in outputs.items() if -1 in shape]:
+            raise DeploykitError(
+                f"The shape of {unknown[0]} depends on the data, so no buffer can be made for it.",
+                "Export the model without its NMS, and use --top-k.",
+            )
+        self._shapes = inputs | outputs
+
+    def _enqueue(self) -> None:
+        for name in self.engine.inputs:
+            self._stream.upload(self._buffers[name], self._shapes[name])
+        if not self._context.execute_async_v3(self._stream.handle):
+            raise self.engine.log.failure("failed to run the engine", "Build it again on this device.")
+        for name in self.engine.outputs:
+            self._stream.download(self._buffers[name], self._shapes[name])
+
+    def close(self) -> None:
+        with self._lock, self._stream.current():
+            self._stream.close()
+            self._context = None  # Before its engine.
+            self.engine.close()

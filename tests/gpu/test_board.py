@@ -1,0 +1,91 @@
+"""Acceptance on a board: real TensorRT builds, verifies and runs.
+
+DEPLOYKIT_BUNDLE names a bundle. Without it the demo is exported here, which needs PyTorch.
+"""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from conftest import DEMO, DEMO_DATA, run
+
+import deploykit
+from deploykit.targets import jetson
+
+pytestmark = pytest.mark.gpu
+IMAGES = sorted((DEMO_DATA / "images" / "val").iterdir())[:16]
+TARGET = None if jetson.board() else "tensorrt"
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("board") / "bundle"
+    if given := os.environ.get("DEPLOYKIT_BUNDLE"):
+        shutil.copytree(given, folder)
+    else:
+        deploykit.export(DEMO, fp16_pconv=True, target=TARGET, output=folder)
+    return folder, deploykit.build(folder)
+
+
+def test_the_machine_is_ready():
+    outcome = run("doctor")
+    assert outcome.exit_code == 0, outcome.stdout
+
+
+def test_the_engine_is_verified_and_every_pconv_is_seen(built):
+    assert (built[1].passed, built[1].notes) == (True, ())
+    assert built[1].parity.runtime.startswith("TensorRT")
+
+
+def test_trtexec_builds_an_engine_that_passes(built):
+    folder = Path(shutil.copytree(built[0], "copy"))
+    subprocess.run(["sh", folder / "trtexec.sh"], check=True)
+    assert deploykit.check(folder, engine=folder / "model.engine").parity.passed
+
+
+def test_threads_get_the_same_results_and_memory_is_flat(built):
+    with deploykit.load(built[0]) as predictor, ThreadPoolExecutor(4) as pool:
+        alone = [each.as_json() for each in predictor(IMAGES)]
+        assert [each.as_json() for each in pool.map(predictor, IMAGES * 8)] == alone * 8
+        before = psutil.Process().memory_info().rss
+        for index in range(10_000):
+            predictor(IMAGES[index % len(IMAGES)])
+        assert psutil.Process().memory_info().rss - before < 20e6
+
+
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+def test_onnx_runtimes_gpu_providers_find_what_the_cpu_does(built, provider):
+    on_gpu, on_cpu = (deploykit.load(built[0], provider=each) for each in (provider, "cpu"))
+    assert provider in on_gpu.runtime.name.lower()
+    counts = [[len(list(each.marks())) for each in predictor(IMAGES)] for predictor in (on_gpu, on_cpu)]
+    assert sum(a == b for a, b in zip(*counts, strict=True)) >= len(IMAGES) - 2
+
+
+def test_we_are_faster_than_ultralytics_engine_with_fewer_copies(assets, monkeypatch):
+    from ultralytics import YOLO
+
+    from deploykit.predictor.loading import open_engine
+
+    monkeypatch.setattr(sys, "path", [*sys.path, str(assets / "models")])
+    checkpoint = shutil.copy(assets / "models" / "yolo11n_partial.pt", ".")
+    ours = deploykit.export(checkpoint, code=assets / "models", target=TARGET).engine.engine
+    theirs = Path(YOLO(checkpoint).export(format="engine", half=True, imgsz=256, verbose=True))  # With layer details.
+
+    def latency(engine):
+        return deploykit.bench(ours.parent, engine=engine, seconds=2).speed.stages["inference"].median
+
+    def copies(engine):
+        layers = open_engine(engine).engine.layers()
+        assert layers
+        return sum(layer.kind in ("Reformat", "Slice") for layer in layers)
+
+    ratio = statistics.median(latency(theirs) / latency(ours) for _ in range(5))
+    print(f"{ratio:.2f} times as fast, with {copies(ours)} copy layers against {copies(theirs)}")
+    assert ratio > 1
+    assert copies(ours) < copies(theirs)
