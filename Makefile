@@ -39,6 +39,8 @@ acceptance: .venv/installed-bench
 	$(PIP) --editable ".[dev]"
 	@# Ultralytics brings the OpenCV that needs a display, and writes it over ours.
 	$(PIP) --force-reinstall --no-deps opencv-python-headless
+	@# Only for its schema of config.pbtxt. Its own pins would replace our packages.
+	$(PIP) --no-deps tritonclient
 	@# There are no such wheels for macOS or Arm, where the tests that need them are skipped.
 	-$(PIP) $(RTX)
 	touch $@

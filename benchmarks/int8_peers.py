@@ -3,7 +3,7 @@
 import math
 import shutil
 import subprocess
-from unittest import mock
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -65,11 +65,11 @@ def _against_modelopt(model):
 def _at_full_share(model):
     bundle, path = Bundle.open(int8(model).onnx.parent), WORK / "full.onnx"
     graph, images, target = bundle.graph(Role.FLOAT), _images(bundle, DATA / model.dataset), TARGETS["jetpack6"]
+    target = replace(target, int8=replace(target.int8, shares=(1.0,)))
     planner = planning.Int8Planner(
         graph, (), task_for(bundle.manifest.signature, 0.25), target, ExportOptions(), SILENT
     )
-    with mock.patch.object(planning, "SHARES", (1.0,)):
-        plan, _ = planner.plan(images.calibrate, images.search.first(8), lambda _: True)
+    plan, _ = planner.plan(images.calibrate, images.search.first(8), lambda _: True)
     path.write_bytes(files.to_bytes(lower(graph, plan, target)))
     record(f"{model.name}: error with {judge().share(path)['share']:.0f}% of the work in INT8", error_of(model, path))
 

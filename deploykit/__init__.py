@@ -12,28 +12,44 @@ from typing import TYPE_CHECKING, Any
 from deploykit.core.errors import DeploykitError
 
 if TYPE_CHECKING:
-    from deploykit.core.results import BenchResult, BuildResult, CheckResult, ExportResult, Inspection, PredictResult
+    from torch import nn
+
+    from deploykit.core.results import (
+        BenchResult,
+        BuildResult,
+        CheckResult,
+        ExportResult,
+        Inspection,
+        PackageResult,
+        PredictResult,
+    )
     from deploykit.predictor import Predictor
 
-__all__ = ["DeploykitError", "bench", "build", "check", "export", "inspect", "load", "predict"]
+    Model = str | PathLike[str] | nn.Module
+
+__all__ = ["DeploykitError", "bench", "build", "check", "export", "inspect", "load", "package", "predict"]
 
 
-def export(model: str | PathLike[str], **options: Any) -> "ExportResult":
-    """Rewrites, quantises and verifies a checkpoint or an ONNX file, and writes its bundle."""
+def _as_model(model: "Model") -> "Path | nn.Module":
+    return Path(model) if isinstance(model, str | PathLike) else model
+
+
+def export(model: "Model", **options: Any) -> "ExportResult":
+    """Rewrites, quantises and verifies a checkpoint, an ONNX file or a module, and writes its bundle."""
     from deploykit.core.options import ExportOptions
     from deploykit.core.validation import validated
     from deploykit.pipeline.export import export
 
-    return export(Path(model), validated(ExportOptions, options))
+    return export(_as_model(model), validated(ExportOptions, options))
 
 
-def check(first: str | PathLike[str], second: str | PathLike[str] | None = None, **options: Any) -> "CheckResult":
+def check(first: "Model", second: str | PathLike[str] | None = None, **options: Any) -> "CheckResult":
     """Compares a bundle with its stored samples; or a model with a bundle or an ONNX file, in that order."""
     from deploykit.core.options import CheckOptions
     from deploykit.core.validation import validated
     from deploykit.pipeline.check import check
 
-    return check(Path(first), None if second is None else Path(second), validated(CheckOptions, options))
+    return check(_as_model(first), None if second is None else Path(second), validated(CheckOptions, options))
 
 
 def build(bundle: str | PathLike[str], **options: Any) -> "BuildResult":
@@ -45,13 +61,13 @@ def build(bundle: str | PathLike[str], **options: Any) -> "BuildResult":
     return build(Path(bundle), validated(BuildOptions, options))
 
 
-def inspect(model: str | PathLike[str], **options: Any) -> "Inspection":
+def inspect(model: "Model", **options: Any) -> "Inspection":
     """Tells what an export would do to a model, and writes nothing."""
     from deploykit.core.options import InspectOptions
     from deploykit.core.validation import validated
     from deploykit.pipeline.inspect import inspect
 
-    return inspect(Path(model), validated(InspectOptions, options))
+    return inspect(_as_model(model), validated(InspectOptions, options))
 
 
 def load(bundle: str | PathLike[str], **options: Any) -> "Predictor":
@@ -83,3 +99,12 @@ def bench(bundle: str | PathLike[str], **options: Any) -> "BenchResult":
     from deploykit.pipeline.bench import bench
 
     return bench(Path(bundle), validated(BenchOptions, options))
+
+
+def package(bundle: str | PathLike[str], consumer: str, **options: Any) -> "PackageResult":
+    """Writes the folder that `consumer` reads: "triton" or "deepstream"."""
+    from deploykit.core.options import PackageOptions
+    from deploykit.core.validation import validated
+    from deploykit.pipeline.package import package
+
+    return package(Path(bundle), validated(PackageOptions, options | {"consumer": consumer}))

@@ -8,7 +8,7 @@ from deploykit.core.results import CheckResult
 from deploykit.report import wording
 
 
-def assert_parity(first: str | PathLike[str], second: str | PathLike[str] | None = None, **options: Any) -> CheckResult:
+def assert_parity(first: "deploykit.Model", second: str | PathLike[str] | None = None, **options: Any) -> CheckResult:
     """Takes what `deploykit.check` takes, and fails with the gate's own summary."""
     __tracebackhide__ = True
     result = deploykit.check(first, second, **options)

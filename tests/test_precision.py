@@ -210,7 +210,7 @@ def test_equalisation_changes_no_output():
     )
     feeds, convs = {"input": np.random.default_rng(0).random((1, 3, 15, 21), np.float32)}, convolutions(model.graph)
     peaks = statistics.channel_peaks(model, map(name_of, placement.inputs_of(convs)), [Batch(feeds)])
-    equalised = equalise(model.graph, placement.tied_inputs(convs), peaks)
+    equalised = equalise(model, placement.tied(placement.inputs_of(convs)), peaks)
     assert len(equalised.weights) >= len(convs) - 1
     assert_equal_outputs(
         Session(model)(feeds), Session(apply(model, Plan(Precision.FP32, weights=equalised.weights)))(feeds)

@@ -4,6 +4,7 @@ import os
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conftest import run
@@ -32,6 +33,10 @@ class Calls:
         Calls(getattr, nn.Identity(), "register_forward_hook"),
         Calls(nn.Conv2d, 1, 1, 1),
         Calls(torch.load, "ran"),
+        Calls(os.system, "mkdir ran"),
+        Calls(getattr, nn.Identity, "__init__"),
+        Calls(np.ndarray, (1,), "O", bytes(8)),
+        Calls(torch.storage._load_from_bytes, pickle.dumps(Calls(os.mkdir, "ran"))),
     ],
     ids=lambda payload: payload.call[0].__name__,
 )
@@ -53,6 +58,10 @@ def test_ema_is_preferred_to_model():
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"<!DOCTYPE html><html>", "web page"),
+        (b"\xef\xbb\xbf\r\n<html lang=en>", "web page"),
+        (b"ftrt\0\0\0\0", "TensorRT engine"),
+        (b'\x08\x01\0\0{"description": "Ultralytics"}ftrt', "TensorRT engine"),
+        (b'\x80\0\0\0\0\0\0\0{"weight": ', "cut short"),
         (b"PK\x03\x04 cut short", "cut short"),
         (pickle.dumps([1, 2]), "cut short or damaged"),
         (b"\x08\x07\x12\xff", "not a valid ONNX file"),

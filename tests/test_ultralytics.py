@@ -1,14 +1,20 @@
 """Ultralytics' own heads, with random weights, and its loader reading our file."""
 
 import os
+from functools import partial
 
+import cv2
 import numpy as np
 import pytest
 import torch
 from conftest import DEMO_DATA
 
 import deploykit
-from deploykit.bundle.reading import Bundle
+from deploykit.core.signature import Port, Preprocessing
+from deploykit.data.preprocess import to_input
+
+IMAGES = sorted((DEMO_DATA / "images" / "val").iterdir())[:8]
+FRAME = cv2.resize(cv2.imread(str(IMAGES[0])), (320, 240))
 
 
 @pytest.fixture(scope="module")
@@ -17,23 +23,67 @@ def ultralytics():
     return pytest.importorskip("ultralytics")
 
 
-@pytest.mark.parametrize(
-    ("name", "task", "parts"),
-    [
-        ("yolo26n", "detect", 3),
-        ("yolo11n-cls", "classify", 1),
-        ("yolo11n-pose", "pose", 3),
-        ("yolo11n-seg", "segment", 4),
-    ],
-)
-def test_each_head_exports_with_its_parts_apart(ultralytics, name, task, parts):
-    network = ultralytics.YOLO(f"{name}.yaml")
-    if name == "yolo26n":
-        network.model.end2end = True
-    torch.save({"model": network.model.half(), "train_args": {"imgsz": 160, "task": network.task}}, "best.pt")
-    assert deploykit.export("best.pt", target="onnxruntime").parity.passed
-    signature = Bundle.open(deploykit.export("best.pt").folder).manifest.signature
-    assert (signature.task, len(signature.parts)) == (task, parts)
+def lively(network, images):
+    """A fresh network's activations fade to nothing. With BatchNorm measured on real images, its outputs vary."""
+    for module in network.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1
+            module.weight.data.fill_(0.3)  # Small enough that rounding is not amplified.
+    with torch.no_grad():
+        network.train()(images)
+    return network.eval()
+
+
+@pytest.mark.parametrize("suffix", ["", "-seg", "-pose", "-obb", "-cls"])
+@pytest.mark.parametrize("family", ["yolo11n", "yolo26n"])
+def test_each_task_exports_and_agrees_with_its_own_predictor(ultralytics, family, suffix):
+    wanted, conf = untrained(ultralytics, f"{family}{suffix}")
+    result = deploykit.export("best.pt", target="onnxruntime", conf=conf)
+    found = deploykit.load(result.folder)(cv2.imread(str(IMAGES[0])) if suffix == "-cls" else FRAME)
+    assert result.parity.passed
+    assert_same(found, wanted)
+    # Their loader reads the task, the names and the keypoints' shape from our file.
+    (again,) = ultralytics.YOLO(result.folder / "model.onnx").predict(wanted.orig_img, conf=conf, verbose=False)
+    assert_same(found, again)
+
+
+def untrained(ultralytics, name):
+    """Saves best.pt, and gives what Ultralytics predicts with it, at a score that a dozen candidates reach."""
+    model = ultralytics.YOLO(f"{name}.yaml")
+    if name.startswith("yolo26") and model.task != "classify":
+        model.model.end2end = True
+    port, how = Port(name="images", shape=(1, 3, 160, 160)), Preprocessing(resize="letterbox")
+    images = torch.tensor(to_input([FRAME, *(cv2.imread(str(file)) for file in IMAGES)], port, how)[0])
+    network = lively(model.model, images).half()
+    torch.save({"model": network, "train_args": {"imgsz": 160, "task": model.task}}, "best.pt")
+    frame = cv2.imread(str(IMAGES[0])) if model.task == "classify" else FRAME
+    predict = partial(ultralytics.YOLO("best.pt").predict, frame, rect=False, verbose=False)
+    if model.task == "classify":
+        return predict()[0], 0.25
+    (everything,) = predict(conf=1e-6)
+    conf = float((everything.obb or everything.boxes).conf[11:13].mean())
+    return predict(conf=conf)[0], conf
+
+
+def assert_same(found, wanted):
+    if wanted.probs is not None:
+        np.testing.assert_allclose(found.probabilities, wanted.probs.data, rtol=1e-3)
+        return
+    boxes = wanted.obb or wanted.boxes
+    # They drop a detection whose mask is empty.
+    kept = [index for index in range(len(found)) if found.masks is None or found.masks[index].any()]
+    assert found.classes[kept].tolist() == boxes.cls.tolist() != []
+    np.testing.assert_allclose(found.scores[kept], boxes.conf, rtol=1e-3)
+    if wanted.obb:
+        np.testing.assert_allclose(np.sort(found.corners, 1), np.sort(boxes.xyxyxyxy, 1), atol=0.1)
+    else:
+        np.testing.assert_allclose(found.boxes[kept], boxes.xyxy, atol=0.1)
+    if wanted.keypoints is not None:
+        np.testing.assert_allclose(found.keypoints.clip(0, (320, 240, 1)), wanted.keypoints.data, atol=0.1)
+    if wanted.masks is not None:  # Theirs are in the input's pixels: half the size, below 20 rows of border.
+        ours = np.stack([cv2.resize(found.mask(index) * 1.0, (160, 120)) > 0.5 for index in kept])
+        theirs = wanted.masks.data[:, 20:140].numpy() > 0
+        assert (ours & theirs).sum() > 0.85 * (ours | theirs).sum()
 
 
 def test_its_predictor_finds_the_demos_defects_in_our_file(ultralytics, bundle):

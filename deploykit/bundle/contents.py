@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from pydantic import Field
 
 from deploykit.core.options import Precision
 from deploykit.core.plan import LayerPlan, Plan, Weights
@@ -19,6 +20,8 @@ class _StoredPlan(Record):
     layers: dict[str, LayerPlan]
     scales: dict[str, float]
     saturated: list[str]
+    zeros: dict[str, int] = Field(default_factory=dict)
+    written: list[str] = Field(default_factory=list)
 
 
 def _pack(sections: Mapping[str, Mapping[str, Array]]) -> bytes:
@@ -39,7 +42,12 @@ def _unpack(path: Path) -> dict[str, Tensors]:
 
 def pack_plan(plan: Plan) -> tuple[bytes, bytes]:
     stored = _StoredPlan(
-        precision=plan.precision, layers=plan.layers, scales=plan.scales, saturated=sorted(plan.saturated)
+        precision=plan.precision,
+        layers=plan.layers,
+        scales=plan.scales,
+        saturated=sorted(plan.saturated),
+        zeros=plan.zeros,
+        written=sorted(plan.written),
     )
     arrays = {
         field: {layer: array for layer, weights in plan.weights.items() if (array := weights[index]) is not None}
@@ -54,7 +62,15 @@ def unpack_plan(description: Path, arrays: Path) -> Plan:
         name: Weights(kernel, fields["bias"][name], fields["steps"].get(name))
         for name, kernel in fields["kernel"].items()
     }
-    return Plan(stored.precision, stored.layers, stored.scales, weights, frozenset(stored.saturated))
+    return Plan(
+        stored.precision,
+        stored.layers,
+        stored.scales,
+        weights,
+        frozenset(stored.saturated),
+        stored.zeros,
+        frozenset(stored.written),
+    )
 
 
 def pack_sample(case: Expected) -> bytes:

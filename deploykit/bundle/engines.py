@@ -46,8 +46,8 @@ def write_engine(path: Path, plan: bytes, origin: Origin, header: Mapping[str, A
     replace_file(_record(path), signed.model_dump_json(indent=1).encode())
 
 
-def read_engine(path: Path, here: Origin) -> tuple[bytes, Origin]:
-    """The bare plan and its origin. One that was built elsewhere is refused before TensorRT sees it."""
+def read_engine(path: Path) -> tuple[bytes, Origin | None]:
+    """The bare plan, and its origin if deploykit built it."""
     if not path.is_file():
         raise DeploykitError(f"There is no engine at {path}.", "Run `deploykit build` on the bundle.")
     plan = path.read_bytes()
@@ -57,14 +57,17 @@ def read_engine(path: Path, here: Origin) -> tuple[bytes, Origin]:
         raise DeploykitError(
             f"{path} is not a TensorRT engine.", "Give a file that trtexec or `deploykit build` wrote."
         )
-    origin = here
     with suppress(FileNotFoundError, ValidationError):
-        recorded = Origin.model_validate_json(_record(path).read_bytes())
-        origin = recorded if recorded.sha256 == hashlib.sha256(plan).hexdigest() else here
+        origin = Origin.model_validate_json(_record(path).read_bytes())
+        if origin.sha256 == hashlib.sha256(plan).hexdigest():
+            return plan, origin
+    return plan, None
+
+
+def require_origin(path: Path, origin: Origin, here: Origin) -> None:
     if origin.tensorrt != here.tensorrt or (origin.gpu and here.gpu and origin.gpu != here.gpu):
         raise DeploykitError(
             f"{path} was built with {origin.tensorrt} for {origin.gpu or 'an unknown GPU'}, "
             f"and this is {here.tensorrt} on {here.gpu or 'an unknown GPU'}.",
             "An engine loads only where it was built. Run `deploykit build` on this device.",
         )
-    return plan, origin

@@ -54,9 +54,15 @@ def replace_folder(folder: Path, files: Mapping[str, bytes], outdated: Collectio
     folder = folder.resolve()
     staged, earlier = _beside(folder, uuid.uuid4().hex), _beside(folder, "earlier")
     dropped = {folder / name for name in [*map(Path, files), *outdated]}
+    parents = {path.parent for path in dropped}
+
+    def goes(path: Path) -> bool:
+        """Our files, and a folder of those alone. A link in its place goes too, since it could lead anywhere."""
+        ours = path in parents and (path.is_symlink() or not path.is_dir() or dropped.issuperset(path.iterdir()))
+        return ours or path in dropped
 
     def not_carried_over(parent: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(parent, name) in dropped]
+        return [name for name in names if goes(Path(parent, name))]
 
     with writing(folder):
         try:

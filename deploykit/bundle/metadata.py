@@ -1,8 +1,11 @@
 """What a model says about itself, in the keys that Ultralytics reads."""
 
+from collections.abc import Iterable
+from pathlib import PurePosixPath
 from typing import Any
 
 import onnx_ir as ir
+import yaml
 
 from deploykit.core.options import TaskName
 from deploykit.core.signature import Signature
@@ -33,3 +36,9 @@ def describe(model: ir.Model, signature: Signature) -> None:
     model.producer_name, model.producer_version = "deploykit", None
     model.metadata_props["deploykit.signature"] = signature.model_dump_json()
     model.metadata_props.update({key: str(value) for key, value in for_ultralytics(signature).items()})
+
+
+def beside(files: Iterable[str], signature: Signature) -> dict[str, bytes]:
+    """A `metadata.yaml` for each folder that these files lie in."""
+    content = yaml.safe_dump(for_ultralytics(signature), allow_unicode=True, sort_keys=False).encode()
+    return {f"{PurePosixPath(name).parent}/metadata.yaml": content for name in files}

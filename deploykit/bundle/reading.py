@@ -69,6 +69,9 @@ class Bundle:
         for artefact in self.manifest.artefacts:
             self._checked(artefact)
 
+    def read(self, role: Role) -> bytes:
+        return self._paths(role)[0].read_bytes()
+
     def graph(self, role: Role) -> ir.Model:
         return files.load(self._paths(role)[0])
 

@@ -1,5 +1,7 @@
 """The command line: parse, call, print. Each command imports what it needs only once it runs."""
 
+import io
+import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -11,6 +13,7 @@ from deploykit.cli.check import check
 from deploykit.cli.doctor import doctor
 from deploykit.cli.export import export
 from deploykit.cli.inspect import inspect
+from deploykit.cli.package import package
 from deploykit.cli.predict import predict
 
 app = typer.Typer(
@@ -21,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (export, check, build, predict, bench, inspect, doctor):
+for command in (export, check, build, predict, bench, package, inspect, doctor):
     app.command()(command)
 
 
@@ -41,4 +44,7 @@ def _options(
 
 
 def main() -> None:
+    # A Windows pipe cannot encode every name, and a summary is worth more than one character of it.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="deploykit")

@@ -23,10 +23,13 @@ GATE_FAILED, BAD_INPUT = 1, 2
 
 Model = Annotated[Path, Argument(help="A PyTorch checkpoint or an ONNX file.")]
 Target = Annotated[
-    str | None, Option(metavar="NAME", help="jetpack5, jetpack6 (the default), jetpack7, tensorrt or onnxruntime.")
+    str | None,
+    Option(metavar="NAME", help="jetpack5, jetpack6 (the default), jetpack7, tensorrt, onnxruntime, openvino or ncnn."),
 ]
 PConv = Annotated[PConvForm, Option(help="The form to write each PConv in.")]
-Code = Annotated[list[Path] | None, Option(metavar="DIR", help="A folder with the checkpoint's classes. Repeatable.")]
+Code = Annotated[
+    list[Path] | None, Option(metavar="PATH", help="A folder or script with the checkpoint's classes. Repeatable.")
+]
 Arch = Annotated[
     str | None, Option(metavar="NAME", help="For a state dict: a built-in name, timm:NAME or module:callable.")
 ]
@@ -39,7 +42,7 @@ Std = Annotated[str | None, Option(metavar="R,G,B", help="Divides them afterward
 Bgr = Annotated[bool | None, Option("--bgr/--rgb", help="The channel order that the model reads.", show_default=False)]
 ResizeMode = Annotated[Resize | None, Option(help="How images are brought to the input size.")]
 Data = Annotated[
-    Path | None, Option(metavar="PATH", help="A data.yaml, class folders, images, a video or a WFLW list.")
+    Path | None, Option(metavar="PATH", help="A data.yaml, class folders, images, a video, a WFLW list or an .npz.")
 ]
 MaxDrop = Annotated[float | None, Option(metavar="POINTS", help="The accuracy that may be lost, if not 1 point.")]
 Conf = Annotated[float | None, Option(metavar="P", help="The score from which you use a detection, if not 0.25.")]
@@ -103,7 +106,7 @@ def show(
 
     terminal.print_notes(notes)
     if as_json:
-        typer.echo(result.model_dump_json(indent=2))
+        typer.echo(result.model_dump_json(indent=2).encode())  # JSON is UTF-8, whatever the terminal is.
     else:
         terminal.print_summary(title, rows, passed=passed)
     raise typer.Exit(0 if passed else failure_code)

@@ -8,6 +8,7 @@ def inspect(
     pconv: common.PConv = PConvForm.AUTO,
     code: common.Code = None,
     arch: common.Arch = None,
+    data: common.Data = None,
     imgsz: common.Imgsz = None,
     batch: common.Batch = None,
     dynamic: common.Dynamic = False,

@@ -56,6 +56,16 @@ class Provider(Choice):
     TENSORRT = "tensorrt"
 
 
+class Consumer(Choice):
+    TRITON = "triton"
+    DEEPSTREAM = "deepstream"
+
+
+class TritonBackend(Choice):
+    TENSORRT = "tensorrt"
+    ONNXRUNTIME = "onnxruntime"
+
+
 def _require_probability(flag: str, value: float | None) -> None:
     if value is not None and not 0 < value < 1:
         raise DeploykitError(f"{flag} {value} is out of range.", "Give a value between 0 and 1.")
@@ -72,6 +82,7 @@ class SourceOptions:
 
     code: Sequence[Path] = ()
     arch: str | None = None
+    data: Path | None = None
     task: TaskName | None = None
     imgsz: int | tuple[int, int] | None = None
     batch: int | None = None
@@ -125,7 +136,6 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class GateOptions(SourceOptions):
-    data: Path | None = None
     max_drop: float | None = None
     conf: float | None = None
     seed: int = 0
@@ -229,3 +239,14 @@ class BenchOptions(RunOptions):
         _require_positive("--seconds", self.seconds)
         if self.against is Precision.INT8:
             raise DeploykitError("--against int8 would need a calibration.", "Export in INT8, and bench that bundle.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackageOptions:
+    consumer: Consumer
+    backend: TritonBackend | None = None
+    output: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend and self.consumer is not Consumer.TRITON:
+            raise DeploykitError("--backend is one of Triton's.", "Drop it.")

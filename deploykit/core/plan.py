@@ -6,6 +6,9 @@ from typing import NamedTuple
 from deploykit.core.options import Precision
 from deploykit.core.record import Array, Record
 
+# Metadata of a lowered graph, since a weakly typed one cannot say these in its types.
+PRECISION_KEY, PINS_KEY = "deploykit.precision", "deploykit.pins"
+
 
 class LayerPlan(Record):
     precision: Precision
@@ -29,6 +32,8 @@ class Plan:
     scales: dict[str, float] = field(default_factory=dict)  # The step at which INT8 layers read each tensor.
     weights: dict[str, Weights] = field(default_factory=dict)  # These replace the float graph's.
     saturated: frozenset[str] = frozenset()  # ReLUs that are left out, because INT8's lower limit does their work.
+    zeros: dict[str, int] = field(default_factory=dict)  # The zero point of each tensor, where they are unsigned.
+    written: frozenset[str] = frozenset()  # Tensors that exist only in INT8, so that float layers read that too.
 
     def layer(self, name: str) -> LayerPlan:
         """An unlisted node is FP16, or FP32 in an FP32 plan."""

@@ -136,6 +136,7 @@ class Inspection(Record):
     before: GraphSize
     after: GraphSize
     unsupported: dict[str, list[str]]  # By target.
+    dla_fallbacks: dict[str, list[str]]  # The modules that would run on the GPU, by reason.
     notes: tuple[str, ...]
 
 
@@ -161,6 +162,12 @@ class PredictResult(Record):
     images: int
     objects: int | None  # None for a task that finds none.
     runtime: str
+    notes: tuple[str, ...]
+
+
+class PackageResult(Record):
+    folder: Path
+    files: tuple[Path, ...]
     notes: tuple[str, ...]
 
 

@@ -40,7 +40,7 @@ class Backend(Protocol):
     def load(self, model: "ir.Model", converted: Mapping[str, bytes], threads: int | None) -> Runtime: ...
 
     def int8_convolutions(self, model: "ir.Model", converted: Mapping[str, bytes], feeds: Tensors) -> int:
-        """How many run in INT8, by the runtime's own profile."""
+        """How many run in INT8, by the runtime's own profile. Only a target with INT8 has this."""
 
 
 class CostModel(Protocol):
@@ -65,6 +65,19 @@ class Referee(Protocol):
 class Dialect(Enum):
     WEAK = "weakly typed"  # FP32 tensors; the metadata says what the builder may and must narrow.
     STRONG = "strongly typed"  # Tensor types are the precisions.
+    PLAIN = "plain"  # What is not INT8 is FP32.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Int8Kernels:
+    """What a target's INT8 convolutions want. The defaults are TensorRT's."""
+
+    unsigned: bool = False  # Activations are 0 to 255 with a zero point, and not symmetric about 0.
+    dense_levels: int = 127  # The largest weight in a convolution that sums over channels.
+    write_floats: bool = True  # If not, a convolution is INT8 only when Q/DQ follows it at once.
+    depthwise: bool = True
+    # The shares of the work to keep in INT8. Each is tried only if the one before it misses the budget.
+    shares: tuple[float, ...] = (0.9, 0.8, 0.65, 0.45, 0.25)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +90,8 @@ class TargetSpec:
     alignment: int  # Channels are best in multiples of this.
     operators: frozenset[str] | None  # None for every standard one.
     backend: str | None = None  # Its module in `targets`. None for TensorRT, whose engine is built on the device.
-    int8_depthwise: bool = True
+    int8: Int8Kernels = Int8Kernels()
+    plain_ends: bool = False  # It takes one FP32 image of a fixed size, and gives what the layers give.
 
     @property
     def builds_engine(self) -> bool:

@@ -11,6 +11,7 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.options import Resize
 from deploykit.core.record import Array, Tensors
 from deploykit.core.signature import Port, Preprocessing, Signature
+from deploykit.data.arrays import matched
 from deploykit.data.dataset import Dataset
 from deploykit.data.preprocess import Placement, to_input
 from deploykit.data.yolo import label_file, read_boxes
@@ -44,6 +45,22 @@ class ImageSet:
         return replace(self, files=self.files[:images])
 
     def __iter__(self) -> Iterator[Batch]:
+        return self._of_arrays() if self.dataset.arrays else self._of_images()
+
+    def _of_arrays(self) -> Iterator[Batch]:
+        ports = self.signature.inputs
+        arrays = matched(self.dataset.arrays, [port.name for port in ports])
+        if port := next((port for port in ports if arrays[port.name].shape[1:] != port.shape[1:]), None):
+            raise DeploykitError(
+                f"{port.name} is {list(arrays[port.name].shape)} in the samples, and {list(port.shape)} in the model.",
+                "Only the first axis may differ: it counts the samples.",
+            )
+        for start in range(0, len(self.files), self.batch_size):
+            rows = [int(item.rpartition("#")[2]) for item in self.files[start : start + self.batch_size]]
+            filled = np.resize(rows, self.batch_size)
+            yield Batch({port.name: arrays[port.name][filled].astype(port.dtype) for port in ports}, len(rows))
+
+    def _of_images(self) -> Iterator[Batch]:
         port, how = self.signature.inputs[0], self.signature.preprocessing
         assert how is not None
         # Each image is shrunk as soon as it is read, since a batch of camera frames is large.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from deploykit.core.errors import DeploykitError
-from deploykit.core.record import Array
+from deploykit.core.record import Array, Tensors
 from deploykit.data.preprocess import read_image
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
@@ -22,6 +22,7 @@ class Dataset:
     has_boxes: bool = False  # Each image has a YOLO label file, or else is background.
     has_class_folders: bool = False  # Each image lies in a folder named after its class.
     points: Mapping[str, Array] = field(default_factory=dict)  # The landmarks of each, as fractions of it.
+    arrays: Tensors = field(default_factory=dict)  # In place of images. Each item then ends in its row.
     read: Callable[[str], Array | None] = read_image  # An item may also be a face in an image, or a frame.
 
 

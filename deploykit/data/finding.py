@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from deploykit.core.errors import DeploykitError
+from deploykit.data.arrays import is_npz, read_npz
 from deploykit.data.dataset import Dataset, is_image, read_folder
 from deploykit.data.video import VIDEO_SUFFIXES, read_video
 from deploykit.data.wflw import read_list
@@ -18,6 +19,8 @@ def open_dataset(path: Path) -> Dataset:
         raise DeploykitError(f"The dataset {path} does not exist.", "Name a data.yaml or a folder of images.")
     if path.is_file() and path.suffix.lower() in VIDEO_SUFFIXES:
         return read_video(path)
+    if path.is_file() and is_npz(path):
+        return read_npz(path)
     if path.is_file() and path.suffix.lower() == ".txt":
         return read_list(path)
     if path.is_file() and is_image(path.name):
@@ -26,10 +29,10 @@ def open_dataset(path: Path) -> Dataset:
     return read_yaml(description) if description.is_file() else read_folder(path)
 
 
-def locate_recorded(recorded: str, checkpoint: Path) -> Path | None:
+def locate_recorded(recorded: str, checkpoint: Path | None) -> Path | None:
     """The dataset that a checkpoint names: as written, then from the checkpoint's folder and its parents."""
     written = Path(recorded.replace("\\", "/"))
-    candidates = (folder / written for folder in (Path(), *checkpoint.resolve().parents))
+    candidates = (folder / written for folder in (Path(), *(checkpoint.resolve().parents if checkpoint else ())))
     found = next((path.resolve() for path in candidates if path.exists()), None)
     with suppress(ValueError):  # Another drive. Otherwise relative, since the bundle's notes quote it and may travel.
         return Path(os.path.relpath(found)) if found else None

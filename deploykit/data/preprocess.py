@@ -1,11 +1,13 @@
 """From an image file to the numbers that a model reads."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from deploykit.core import sizes
 from deploykit.core.options import Resize
 from deploykit.core.record import Array
 from deploykit.core.signature import Port, Preprocessing
@@ -24,8 +26,10 @@ class Placement(NamedTuple):
 
 
 def read_image(path: str) -> Array | None:
-    """8-bit BGR, upright by its EXIF tag, or None where the file is missing or no image."""
+    """8-bit BGR, upright by its EXIF tag, or None where the file is missing, too large or no image."""
     try:
+        if Path(path).stat().st_size > sizes.IMAGE_FILE_BYTES:
+            return None
         return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)  # imread fails on non-ASCII Windows paths.
     except (OSError, cv2.error):
         return None

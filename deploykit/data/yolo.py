@@ -1,7 +1,9 @@
 """YOLO datasets: `data.yaml` and its label files. The `download` key is never read."""
 
 import os
-from pathlib import Path
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,9 @@ import yaml
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array
-from deploykit.data.dataset import Dataset, images_under, text_lines
+from deploykit.data.dataset import Dataset, images_under, is_image, text_lines
+
+_LOOKED_AT = 500  # A dataset with no label file for any of so many images has none.
 
 
 def read_yaml(file: Path) -> Dataset:
@@ -25,36 +29,53 @@ def read_yaml(file: Path) -> Dataset:
     # `path` often names a folder on the machine that trained the model, so the file's own folder is tried as well.
     declared = _portable(fields.get("path") or ".")
     roots = [file.parent / declared, *([declared] if declared != Path() else []), file.parent]
+    # Ultralytics' own files count from a `datasets` folder beside the project.
+    roots += [folder / "datasets" / declared for folder in file.resolve().parents[:3] if declared != Path()]
     train, val = (
         _split(entry, roots, file) for entry in (fields["train"], fields.get("val") or fields.get("validation"))
     )
-    labelled = any(label_file(image).parent.is_dir() for image in (val or train)[:1])
+    judged = val or train
+    labelled = any(label_file(image).exists() for image in judged[:: len(judged) // _LOOKED_AT + 1])
     return Dataset(file, train, val, _names(fields, file), has_boxes=labelled)
 
 
 def _portable(path: object) -> Path:
-    return Path(str(path).replace("\\", "/")).expanduser()
+    written = Path(str(path).strip().replace("\\", "/"))
+    return written.expanduser() if written.parts[:1] == ("~",) else written
+
+
+def _located(written: Path, roots: Sequence[Path]) -> Path | None:
+    """Roboflow writes `../train/images` for a folder beside the file, and a full path may be another machine's."""
+    parts = [part for part in written.parts if part != ".."]
+    spellings = [written, Path(*parts)]
+    if written.root or PureWindowsPath(written).drive:  # Its ends, but no end so short that it fits any split.
+        spellings += [Path(*parts[start:]) for start in range(1, len(parts)) if parts[start:] != ["images"]]
+    return next((root / path for path in spellings for root in roots if (root / path).exists()), None)
 
 
 def _split(entry: Any, roots: list[Path], file: Path) -> list[str]:
     images = []
     for item in entry if isinstance(entry, list) else [entry] if entry else []:
-        written = _portable(item)
-        # Roboflow writes `../train/images` for a folder that lies beside the file.
-        spellings = (written, Path(*(part for part in written.parts if part != "..")))
-        found = next((root / path for root in roots for path in spellings if (root / path).exists()), None)
-        listed = [] if found is None else images_under(found) if found.is_dir() else _listed_in(found)
+        found = _located(_portable(item), roots)
+        listed = [] if found is None else images_under(found) if found.is_dir() else _listed_in(found, roots)
         if not listed:
             raise DeploykitError(
-                f"{file} names {item}, but there are no images at {roots[0] / written}.",
+                f"{file} names {item}, but there are no images at {roots[0] / _portable(item)}.",
                 "Correct that entry, or the `path` that it is relative to.",
             )
         images += listed
     return images
 
 
-def _listed_in(file: Path) -> list[str]:
-    return [str(file.parent / _portable(line.strip())) for line in text_lines(file) if line.strip()]
+def _listed_in(file: Path, roots: list[Path]) -> list[str]:
+    """Only folders are looked for, since a list may have a million images in a few of them."""
+
+    @cache
+    def located(folder: str) -> str:
+        return str(_located(_portable(folder), [file.parent, *roots]) or file.parent / folder)
+
+    lines = (line.strip().replace("\\", "/").rpartition("/") for line in text_lines(file))
+    return [f"{located(folder)}{os.sep}{name}" for folder, _, name in lines if is_image(name)]
 
 
 def _names(fields: dict[str, Any], file: Path) -> tuple[str, ...]:
@@ -62,6 +83,8 @@ def _names(fields: dict[str, Any], file: Path) -> tuple[str, ...]:
     try:
         if isinstance(names, dict):
             names = [names[str(index)] for index in range(len(names))]
+        if isinstance(names, str) and names.endswith((".names", ".txt")):  # Darknet's form: a file, a name a line.
+            names = [line.strip() for line in text_lines(file.parent / _portable(names)) if line.strip()]
         if not isinstance(names, list):
             names = [f"class_{index}" for index in range(int(count or 0))]
         if count and int(count) != len(names):

@@ -1,21 +1,28 @@
 """Reading and writing ONNX."""
 
+import math
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
+from deploykit.core import sizes
 from deploykit.core.errors import DeploykitError
 
 IR_VERSION = 10  # The first with metadata on nodes, and the last that JetPack 6's ONNX Runtime opens.
 
 
 def load(path: Path) -> ir.Model:
+    too_large = f"The size of {path} in bytes", "Use a smaller model."
+    sizes.require_at_most(sizes.WEIGHT_BYTES, path.stat().st_size, *too_large)
     try:
-        proto = onnx.load(path, format="protobuf")  # It refuses external data from outside the model's folder.
+        proto = within_limits(onnx.load(path, format="protobuf", load_external_data=False))
+        stored = sum(math.prod(tensor.dims) for tensor in proto.graph.initializer)
+        sizes.require_at_most(sizes.WEIGHT_BYTES, 4 * stored, *too_large)
+        onnx.load_external_data_for_model(proto, str(path.parent))  # It refuses files outside that folder.
         onnx.checker.check_model(proto)
-    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
+    except (DecodeError, onnx.checker.ValidationError, ValueError, OSError) as error:
         raise DeploykitError(
             f"{path} is not a valid ONNX file: {error}", "Copy or export it again, with any external data beside it."
         ) from error
@@ -24,6 +31,12 @@ def load(path: Path) -> ir.Model:
         proto.graph.input.remove(port)
     proto.ir_version = IR_VERSION
     return from_proto(proto)
+
+
+def within_limits(proto: onnx.ModelProto) -> onnx.ModelProto:
+    remedy = "Look for a long loop in the model's forward, which a trace unrolls."
+    sizes.require_at_most(sizes.GRAPH_NODES, len(proto.graph.node), "The number of nodes in the graph", remedy)
+    return proto
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:

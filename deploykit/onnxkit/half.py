@@ -87,21 +87,27 @@ def emulate(model: ir.Model) -> None:
 
     ONNX Runtime's CPU provider widens an FP16 graph and rounds only at its ends, so it hides every overflow.
     """
+    for value in widen(model):
+        if (node := value.producer()) and node.op_type not in MOVES_DATA | {"Relu", "DequantizeLinear"}:
+            _round_after(model.graph, node, value)
+
+
+def widen(model: ir.Model) -> list[ir.Value]:
+    """Makes every FP16 tensor FP32, and returns them."""
     graph = model.graph
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    for value in (*graph.initializers.values(), *graph.inputs):
-        if value.dtype == HALF:
-            value.type = ir.TensorType(FLOAT)
-            if value.const_value is not None:
-                value.const_value = ir.Tensor(value.const_value.numpy().astype(np.float32), name=value.name)
-    for node in list(graph):
+    values = (*graph.initializers.values(), *graph.inputs, *(value for node in graph for value in node.outputs))
+    halves = [value for value in values if value.dtype == HALF]
+    for value in halves:
+        value.type = ir.TensorType(FLOAT)
+        if value.const_value is not None:
+            value.const_value = ir.Tensor(value.const_value.numpy().astype(np.float32), name=value.name)
+    for node in graph:
         if node.op_type == "Cast" and attribute(node, "to") == HALF:
             node.attributes["to"] = ir.AttrInt64("to", int(FLOAT))
-        for value in node.outputs:
-            if value.dtype == HALF:
-                value.type = ir.TensorType(FLOAT)
-                if node.op_type not in MOVES_DATA | {"Relu", "DequantizeLinear"}:
-                    _round_after(graph, node, value)
+        if node.op_type == "ConstantOfShape" and (fill := attribute(node, "value")) is not None and fill.dtype == HALF:
+            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(fill.numpy().astype(np.float32)))
+    return halves
 
 
 def _round_after(graph: ir.Graph, node: ir.Node, value: ir.Value) -> None:

@@ -31,8 +31,7 @@ from deploykit.pipeline.subject import study
 from deploykit.predictor.loading import open_engine
 from deploykit.report import ci
 from deploykit.report.page import check_page
-from deploykit.sources import open_source
-from deploykit.sources.formats import is_checkpoint
+from deploykit.sources import Model, is_onnx, name_of_model, open_source
 from deploykit.targets.tensorrt.runtime import EngineRuntime
 from deploykit.tasks import task_for
 
@@ -40,11 +39,11 @@ _RUNTIME_DIFFERS = "The bundle was made from another model, or this ONNX Runtime
 _SAMPLE_SLACK = 1.5  # A dozen samples stray from the many images that the export passed on.
 
 
-def check(first: Path, second: Path | None, options: CheckOptions, progress: Progress = SILENT) -> CheckResult:
+def check(first: Model, second: Path | None, options: CheckOptions, progress: Progress = SILENT) -> CheckResult:
     if second is None:
-        if first.is_file():
+        if not isinstance(first, Path) or first.is_file():
             raise DeploykitError(
-                f"{first} is a file, and only a bundle can be checked on its own.",
+                f"{name_of_model(first)} is a model, and only a bundle can be checked on its own.",
                 "Write `deploykit check MODEL EXPORTED`.",
             )
         bundle = Bundle.open(first)
@@ -65,7 +64,7 @@ def check_engine(bundle: Bundle, runtime: EngineRuntime, options: CheckOptions, 
     gate = _gate_for(bundle, options, runtime)
     gate.final.comparison.subject = "the engine"
     gate.final.comparison.remedy = "If `deploykit check BUNDLE` passes, TensorRT is at fault: try a higher --precision."
-    gate.earlier, gate.locates = (), False  # An engine's inner tensors cannot be seen.
+    gate.earlier = ()
     result = _bundle_alone(bundle, gate, options, progress, checks)
     return result.model_copy(update={"layers": layers, "notes": tuple(notes)})
 
@@ -99,21 +98,16 @@ def _within_reach(bundle: Bundle, gate: Gate) -> Iterable[Expected]:
         yield sample
 
 
-def _bundle_against(model: Path, bundle: Bundle, options: CheckOptions, progress: Progress) -> CheckResult:
+def _bundle_against(model: Model, bundle: Bundle, options: CheckOptions, progress: Progress) -> CheckResult:
     signature, gate = bundle.manifest.signature, _gate_for(bundle, options)
-    if (port := signature.inputs[0]).is_image:
-        options = replace(options, imgsz=port.size, batch=port.shape[0])
+    port = signature.inputs[0]
+    if signature.takes_images:
+        options = replace(options, imgsz=port.size)
+    options = replace(options, batch=port.shape[0] if port.shape else None)
     with open_source(model, replace(options, dynamic=bool(port.dynamic_axes)), progress) as source:
-        subject = study(source, model, _prepared_as(bundle, options), options.data)
+        subject = study(source, _prepared_as(bundle, options))
         subject = with_ends(subject, raw_input=port.takes_frames, top_k=signature.top_k)
         source = subject.source
-        fresh = Check(
-            subject=str(bundle.folder),
-            name=f"the number of files that differ from the {bundle.manifest.result.source} that it was made from",
-            value=sha256(model) != bundle.manifest.source_sha256,
-            limit=0,
-            remedy="The bundle comes from another checkpoint. Export it again.",
-        )
         gate.original, gate.recorded_score = source.raw, subject.recorded_score
         batches: Iterable[Batch] = (sample.batch for sample in bundle.samples())
         if subject.dataset:
@@ -121,7 +115,27 @@ def _bundle_against(model: Path, bundle: Bundle, options: CheckOptions, progress
         else:
             gate.final.comparison.slack = _SAMPLE_SLACK
         cases, blocks = expected(source.reference, batches), bundle.manifest.result.rewrites.blocks
-        return _judge(f"{bundle.folder} against {model}", gate, cases, options, [fresh], subject.image_notes, blocks)
+        return _judge(
+            f"{bundle.folder} against {source.file or source.name}",
+            gate,
+            cases,
+            options,
+            _freshness(bundle, source.file),
+            subject.image_notes,
+            blocks,
+        )
+
+
+def _freshness(bundle: Bundle, file: Path | None) -> list[Check]:
+    """A module in memory has no hash, so its outputs alone decide."""
+    if file is None or not bundle.manifest.source_sha256:
+        return []
+    name = f"the number of files that differ from the {bundle.manifest.result.source} that it was made from"
+    differs, remedy = (
+        sha256(file) != bundle.manifest.source_sha256,
+        "The bundle comes from another checkpoint. Export it again.",
+    )
+    return [Check(subject=str(bundle.folder), name=name, value=differs, limit=0, remedy=remedy)]
 
 
 def _prepared_as(bundle: Bundle, options: CheckOptions) -> CheckOptions:
@@ -130,11 +144,11 @@ def _prepared_as(bundle: Bundle, options: CheckOptions) -> CheckOptions:
     return replace(options, mean=how.mean, std=how.std, bgr=how.bgr) if how else options
 
 
-def _file_against(model: Path, exported: Path, options: CheckOptions, progress: Progress) -> CheckResult:
+def _file_against(model: Model, exported: Path, options: CheckOptions, progress: Progress) -> CheckResult:
     graph = foreign.load_foreign(exported)
-    options = foreign.shaped_like(graph, options, can_vary=is_checkpoint(model) or options.dynamic)
+    options = foreign.shaped_like(graph, options, can_vary=not is_onnx(model) or options.dynamic)
     with open_source(model, options, progress) as source:
-        subject = study(source, model, options, options.data)
+        subject = study(source, options)
         signature = foreign.adopt(graph, subject.signature)
         task = task_for(signature, options.conf or DEFAULT_CONF)
         gate = Gate(
@@ -143,7 +157,11 @@ def _file_against(model: Path, exported: Path, options: CheckOptions, progress: 
         images = _images(subject.dataset, signature, options, progress) if subject.dataset else ()
         cases = expected(source.reference, chain(probes(signature, options.seed), images))
         return _judge(
-            f"{exported} against {model}", gate, cases, options, notes=(*subject.input_notes, *subject.image_notes)
+            f"{exported} against {source.file or source.name}",
+            gate,
+            cases,
+            options,
+            notes=(*subject.input_notes, *subject.image_notes),
         )
 
 

@@ -32,44 +32,57 @@ from deploykit.pipeline.subject import Subject, study
 from deploykit.precision import audit
 from deploykit.precision.eligibility import kept_float
 from deploykit.precision.lowering import deployed_bytes, lower
-from deploykit.precision.planning import RANGE_IMAGES, SHARES, Int8Planner, plan_fp16
+from deploykit.precision.planning import RANGE_IMAGES, Int8Planner, plan_fp16, without_fp16
 from deploykit.report.page import export_page
-from deploykit.sources import open_source
+from deploykit.sources import Model, name_of_model, open_source
 from deploykit.targets import backend_of, target_named
-from deploykit.targets.support import require_precision, require_support
+from deploykit.targets.support import require_ends, require_precision, require_support
 from deploykit.tasks import task_for
 from deploykit.tasks.base import Task
 from deploykit.tuning import Stopwatch
 
 
-def export(path: Path, options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
+def export(model: Model, options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
     target = target_named(options.target)
     precision = options.precision_or(target.precisions[0])
     require_precision(target, precision)
     stopwatch = Stopwatch(compiler_for(target)) if options.tune else None
-    folder = options.output or Path(f"{path.stem}_deploy")
+    folder = options.output or Path(f"{Path(name_of_model(model)).stem}_deploy")
     writing.require_usable(folder)
     # numpy's idle threads spin, and would hold cores against the runtimes that do the real work.
-    with threadpool_limits(1, "blas"), open_source(path, options, progress) as source:
-        subject = study(source, path, options, options.data)
+    with threadpool_limits(1, "blas"), open_source(model, options, progress) as source:
+        subject = study(source, options)
         subject = with_ends(subject, raw_input=options.raw_input, top_k=options.top_k)
+        require_ends(subject.signature, target)
+        precision = _as_quantised(options, target) if subject.quantised else precision
         int8 = precision is Precision.INT8
         images = choose_images(subject.dataset, options.calib, subject.signature, seed=options.seed, int8=int8)
         if int8 and images is None:
             raise DeploykitError(
                 " ".join(["INT8 needs images to calibrate on, and there are none.", *subject.image_notes]),
-                "Name a data.yaml or a folder with --data, put images in ./calibration, or use --precision fp16.",
+                "Name a data.yaml or a folder with --data, put images in ./calibration, "
+                f"or use --precision {target.precisions[0]}.",
             )
         task = task_for(subject.signature, options.conf or DEFAULT_CONF)
-        result = _Export(path, folder, options, target, precision, subject, task, images, progress).run(stopwatch)
+        result = _Export(folder, options, target, precision, subject, task, images, progress).run(stopwatch)
     if result.parity.passed and can_build_here(target):
         return result.model_copy(update={"engine": build(folder, BuildOptions(), progress)})
     return result
 
 
+def _as_quantised(options: ExportOptions, target: TargetSpec) -> Precision:
+    chooses_layers = options.fp16_pconv or options.int8_head or options.keep_float
+    if chooses_layers or options.precision not in (None, Precision.INT8):
+        raise DeploykitError(
+            "The file is quantised already, and is deployed with its own Q/DQ.",
+            "Drop the options that choose precisions, or give the model from before it was quantised.",
+        )
+    require_precision(target, Precision.INT8)
+    return Precision.INT8
+
+
 @dataclass(frozen=True)
 class _Export:
-    path: Path
     folder: Path
     options: ExportOptions
     target: TargetSpec
@@ -94,9 +107,10 @@ class _Export:
 
         converted = self._converted(deployed)
         gate = self._gate(float_model, plan, deployed, on_target(self.target, deployed, converted))
-        parity = gate.run(self._cases(), list(self._promises(deployed, rewrites, kept, within_budget=within_budget)))
+        promises = self._promises(deployed, rewrites, kept, within_budget=within_budget)
+        parity = gate.run(self._cases(), [*promises, *self._kernel_checks(deployed, converted)])
         result = ExportResult(
-            source=self.path.name,
+            source=self.subject.source.name,
             folder=self.folder if parity.passed else writing.failure_folder(self.folder),
             target=self.target.name,
             precision=self.precision,
@@ -124,13 +138,20 @@ class _Export:
         kept_float(model.graph, self.options.keep_float)  # A mistyped pattern is an error at any precision.
         if self.precision is Precision.FP32:
             return Plan(Precision.FP32), True
-        if self.precision is Precision.FP16 or self.images is None:
+        if self.subject.quantised and not self.target.builds_engine:
+            return without_fp16(Plan(Precision.INT8), model.graph), True
+        if self.subject.quantised:
+            audit.require_symmetric(model.graph)
+        if self.precision is Precision.FP16 or self.subject.quantised or self.images is None:
             images = self.images.calibrate.first(RANGE_IMAGES) if self.images else ()
-            return plan_fp16(model, self.task, chain(probes(self.subject.signature, self.options.seed), images)), True
+            plan = plan_fp16(model, self.task, chain(probes(self.subject.signature, self.options.seed), images))
+            return replace(plan, precision=self.precision), True
         search, reference = self.images.search, Session(model, pooled=True)
 
         def within_budget(plan: Plan) -> bool:
-            trial = delivered("a trial", lower(model, plan, self.target), self.task, self.options.limits).comparison
+            graph = lower(model, plan, self.target)
+            runtime = on_target(self.target, graph, self._converted(graph))
+            trial = delivered("a trial", graph, self.task, self.options.limits, runtime).comparison
             trial.over(expected(reference, self.progress.track(search, "Trying the plan", len(search))))
             return all(check.passed for check in trial.checks())
 
@@ -138,13 +159,30 @@ class _Export:
         return planner.plan(self.images.calibrate, search, within_budget)
 
     def _converted(self, deployed: ir.Model) -> dict[str, bytes]:
-        return {} if self.target.builds_engine else backend_of(self.target).convert(deployed)
+        converted = {} if self.target.builds_engine else backend_of(self.target).convert(deployed)
+        return converted | metadata.beside(converted, self.subject.signature)
+
+    def _kernel_checks(self, deployed: ir.Model, converted: dict[str, bytes]) -> Iterator[Check]:
+        """A runtime that finds no INT8 kernel for a layer runs it in float: slower than FP32, and without a word."""
+        if self.precision is Precision.INT8 and not self.target.builds_engine and not self.subject.quantised:
+            feeds = one_of_each_shape(self.subject.signature)[0]
+            ran = backend_of(self.target).int8_convolutions(deployed, converted, feeds)
+            yield Check(
+                subject=f"the profile of {self.target.name}",
+                name="the number of INT8 convolutions that ran in float",
+                value=sum(map(audit.is_int8, deployed.graph)) - ran,
+                limit=0,
+                remedy="This CPU or this version has no INT8 kernel for them. Use --keep-float, or --precision fp32.",
+            )
 
     def _gate(self, float_model: ir.Model, plan: Plan, deployed: ir.Model, runtime: Runtime | None) -> Gate:
         source, task = self.subject.source, self.task
         remedy = "The forward does something that a trace cannot record, such as branching on a tensor's values."
         earlier = [exact("the traced graph", source.raw, task, remedy)] if source.traced else []
         earlier.append(exact("float.onnx", float_model, task, "A rewrite is at fault. Please report this model."))
+        if runtime and self.precision is Precision.FP16:  # Only some CPUs compute in FP16, and this may not be one.
+            earlier.append(delivered("FP16 arithmetic, simulated", deployed, task, self.options.limits))
+            earlier[-1].comparison.decodes = False
         final = delivered(writing.MODEL, deployed, task, self.options.limits, runtime)
         return Gate(final, earlier, source.raw, (float_model, plan), self.subject.recorded_score)
 
@@ -157,7 +195,8 @@ class _Export:
     def _promises(
         self, deployed: ir.Model, rewrites: Rewrites, kept: list[Block], *, within_budget: bool
     ) -> Iterator[Check]:
-        broken = audit.violations(deployed.graph, self.target)
+        ours_for_tensorrt = self.target.builds_engine and not self.subject.quantised
+        broken = audit.violations(deployed.graph, self.target) if ours_for_tensorrt else []
         if self.options.fp16_pconv:
             broken += [
                 f"{each.name}: INT8 reaches it" for each in rewrites.blocks if each.convolutions and each not in kept
@@ -165,14 +204,17 @@ class _Export:
         name = "the number of broken placement rules"
         yield Check(subject=writing.MODEL, name=name, value=len(broken), limit=0, remedy=listing(broken, 3))
         if not within_budget:
-            name = f"the number of plans that miss the budget, down to {SHARES[-1]:.0%} of the work in INT8,"
-            remedy = "INT8 does not suit this model. Use --precision fp16."
-            yield Check(subject="the search", name=name, value=len(SHARES), limit=len(SHARES) - 1, remedy=remedy)
+            shares = self.target.int8.shares
+            name = f"the number of plans that miss the budget, down to {shares[-1]:.0%} of the work in INT8,"
+            remedy = f"INT8 does not suit this model. Use --precision {self.target.precisions[0]}."
+            yield Check(subject="the search", name=name, value=len(shares), limit=len(shares) - 1, remedy=remedy)
 
     def _notes(self, rewrites: Rewrites) -> Iterator[str]:
         if self.options.fp16_pconv and not rewrites.blocks:
             yield "The model has no PConv, so --fp16-pconv is plain INT8."
-        if self.images and self.precision is Precision.INT8:
+        if self.subject.quantised:
+            yield "The file is quantised already. Its Q/DQ is kept, so nothing is rewritten or calibrated."
+        elif self.images and self.precision is Precision.INT8:
             calibrate, judge = self.images.calibrate, self.images.judge
             others = "the same ones" if set(calibrate.files) & set(judge.files) else counted(len(judge.files), "other")
             drawn = f"{counted(len(calibrate.files), 'image')} from {calibrate.dataset.location}"
@@ -184,7 +226,7 @@ class _Export:
         return Manifest(
             format=FORMAT,
             deploykit=version("deploykit"),
-            source_sha256=sha256(self.path),
+            source_sha256=sha256(file) if (file := self.subject.source.file) else "",
             signature=self.subject.signature,
             conf=self.task.conf,
             max_drop=self.options.max_drop,

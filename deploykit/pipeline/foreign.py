@@ -10,11 +10,11 @@ from deploykit.core.options import CheckOptions
 from deploykit.core.signature import Signature
 from deploykit.onnxkit import files, provenance
 from deploykit.onnxkit.nodes import fixed_sizes
-from deploykit.sources.formats import is_checkpoint
+from deploykit.sources import is_onnx
 
 
 def load_foreign(path: Path) -> ir.Model:
-    if is_checkpoint(path):
+    if not is_onnx(path):
         raise DeploykitError(
             f"{path} is a checkpoint, not an export.", "Write `deploykit check MODEL EXPORTED`, in that order."
         )

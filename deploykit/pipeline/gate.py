@@ -27,10 +27,12 @@ from deploykit.tasks.base import Task
 
 _SAMPLE_IMAGES, _SAMPLE_BYTES, _EMPTY_SAMPLES = 12, 40e6, 2
 _WORST_LAYERS = 5
+_TRANSPARENT = (Verdict.SIMULATED, Verdict.VERIFIED)  # Other runtimes do not show their inner tensors.
+_RUNTIME_AT_FAULT = "The runtime computes something else than the graph. Try a higher --precision, or another --target."
 _REMEDIES = {
     Precision.FP32: "The graph computes something else than the model. Export it again, from this checkpoint.",
     Precision.FP16: "Export with --data, so that ranges are measured on real images, or use --precision fp32.",
-    Precision.INT8: "Use --precision fp16, keep more layers in float with --keep-float, or allow more with --max-drop.",
+    Precision.INT8: "Use a higher --precision, keep layers in float with --keep-float, or allow more with --max-drop.",
 }
 
 
@@ -56,7 +58,10 @@ def delivered(subject: str, model: ir.Model, task: Task, limits: Limits, runtime
     precision, graph = precision_of(model), simulate(model)
     simulated = runtime is None and precision is not Precision.FP32
     runtime = runtime or Session(graph, pooled=True)
-    comparison = Comparison(subject, runtime, precision, task, _REMEDIES[precision], limits)
+    by_graph = runtime.verdict in _TRANSPARENT or precision is Precision.INT8
+    comparison = Comparison(
+        subject, runtime, precision, task, _REMEDIES[precision] if by_graph else _RUNTIME_AT_FAULT, limits
+    )
     return Candidate(comparison, graph, runtime.name, Verdict.SIMULATED if simulated else runtime.verdict)
 
 
@@ -72,7 +77,6 @@ class Gate:
     original: ir.Model  # Stands for the reference, where inner tensors are needed.
     planned: tuple[ir.Model, Plan] | None = None  # The float graph and the plan behind `final`, if it is ours.
     recorded_score: float | None = None
-    locates: bool = True
     samples: list[Expected] = field(default_factory=list)
     _shown: bool = False
 
@@ -99,7 +103,7 @@ class Gate:
             checks=tuple(checks),
             agreement={measure.name: measure.value for measure in final.agreement if not measure.minor},
             accuracy=final.accuracy,
-            divergence=self._divergence(culprit) if culprit and self.locates else None,
+            divergence=self._divergence(culprit) if culprit and culprit.verdict in _TRANSPARENT else None,
             worst_layers=self._worst_layers() if final.precision is Precision.INT8 else (),
         )
 

@@ -27,7 +27,7 @@ class Images:
 
 
 def image_set(dataset: Dataset, files: Sequence[str], signature: Signature, *, labelled: bool = True) -> ImageSet:
-    if signature.preprocessing is None:
+    if signature.preprocessing is None and not dataset.arrays:
         raise DeploykitError(
             f"Nothing says how the model wants the images in {dataset.location} prepared.",
             "Give --mean and --std (0 and 1 for pixels in 0..1), and --bgr or --resize if it was trained with them.",

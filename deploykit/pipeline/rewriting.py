@@ -7,7 +7,7 @@ from deploykit.core.progress import Progress
 from deploykit.core.results import Rewrites
 from deploykit.core.target import TargetSpec
 from deploykit.data.batches import one_of_each_shape
-from deploykit.graph import optimise
+from deploykit.graph import legalised, optimise
 from deploykit.onnxkit.session import annotate_shapes
 from deploykit.pipeline.subject import Subject
 from deploykit.tuning import Stopwatch
@@ -19,6 +19,8 @@ def rewrite(
     raw, feeds = subject.source.raw, one_of_each_shape(subject.signature)
     with progress.stage("Rewriting the graph"):
         annotate_shapes(raw, feeds[0])
+        if subject.quantised:
+            return legalised(raw, feeds[0], target), Rewrites(applied={}, declined=(), blocks=())
         model, rewrites = optimise(raw, feeds, target, form)
     if stopwatch is None:
         return model, rewrites

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from deploykit.core.errors import DeploykitError, listing
-from deploykit.core.options import Resize, SourceOptions, TaskName
+from deploykit.core.options import Precision, Resize, SourceOptions, TaskName
 from deploykit.core.signature import Port, Preprocessing, Signature
+from deploykit.data.arrays import is_npz
 from deploykit.data.batches import probe
 from deploykit.data.dataset import Dataset
 from deploykit.data.finding import default_dataset, locate_recorded, open_dataset
+from deploykit.precision.audit import precision_of
 from deploykit.sources.source import Hints, Source
 from deploykit.tasks.layouts import Clues, find_layout
 
@@ -25,19 +26,26 @@ class Subject:
     input_notes: tuple[str, ...]
     image_notes: tuple[str, ...]
 
+    @property
+    def quantised(self) -> bool:
+        """An ONNX file that comes with Q/DQ keeps it, since the model may have been trained for those very scales."""
+        return precision_of(self.source.raw) is Precision.INT8
 
-def study(source: Source, path: Path, options: SourceOptions, data: Path | None) -> Subject:
-    hints, port = source.hints, source.inputs[0]
+
+def study(source: Source, options: SourceOptions) -> Subject:
+    hints, port, data = source.hints, source.inputs[0], options.data
     takes_images = len(source.inputs) == 1 and port.is_image
-    if data and not takes_images:
-        raise DeploykitError("The model's input is not one batch of images, so --data cannot feed it.", "Drop --data.")
-    recorded = locate_recorded(hints.dataset, path) if hints.dataset and takes_images else None
+    if data and not takes_images and not is_npz(data):
+        raise DeploykitError(
+            "The model's input is not one batch of images, so images cannot feed it.", "Give --data an .npz."
+        )
+    recorded = locate_recorded(hints.dataset, source.file) if hints.dataset and takes_images else None
     dataset = open_dataset(where) if (where := data or recorded) else default_dataset() if takes_images else None
 
     outputs = source.reference(probe(source.inputs, hints.preprocessing, 0).feeds)
     if any(np.isnan(values).any() for values in outputs.values()):
         raise DeploykitError(
-            f"{path} itself gives NaN.", "Its training has probably diverged. Use an earlier checkpoint."
+            f"{source.name} itself gives NaN.", "Its training has probably diverged. Use an earlier checkpoint."
         )
     size = port.size if takes_images else ()
     clues = Clues(size, len(hints.names), hints.keypoints, hints.task or _task_of_labels(dataset))
@@ -89,8 +97,9 @@ def _class_names(classes: int | None, hints: Hints, dataset: Dataset | None) -> 
 def _about_input(signature: Signature, hints: Hints, options: SourceOptions) -> Iterator[str]:
     shapes = ", ".join("x".join(map(str, port.shape)) for port in signature.inputs)
     recorded = " (the size is the checkpoint's)" if hints.size and not options.size else ""
+    yield from hints.notes
     yield f"Task: {signature.task}. Input: {shapes}{recorded}."
-    if options.dynamic and signature.inputs[0].dynamic_axes == (0,):
+    if options.dynamic and signature.takes_images and signature.inputs[0].dynamic_axes == (0,):
         yield "Only the batch is dynamic, since the model takes no other image size."
     if signature.preprocessing:
         yield f"Preprocessing: {signature.preprocessing}."

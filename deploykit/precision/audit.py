@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.core.errors import DeploykitError, listing
 from deploykit.core.options import Precision
+from deploykit.core.plan import PRECISION_KEY
 from deploykit.core.results import Block
 from deploykit.core.target import TargetSpec
 from deploykit.onnxkit.activations import NON_LINEAR
 from deploykit.onnxkit.nodes import constant, is_depthwise, made_by, operands, variables
 from deploykit.onnxkit.provenance import label
 from deploykit.onnxkit.work import multiply_adds
-from deploykit.precision.lowering import PRECISION_KEY
 from deploykit.precision.placement import data_inputs, layers_behind, moves_int8, upstream
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
@@ -61,14 +62,27 @@ def untouched_by_int8(graph: ir.Graph, blocks: Iterable[Block]) -> list[Block]:
     return [block for block in blocks if block.convolutions and all(map(is_clear, block.convolutions))]
 
 
+def _is_symmetric(node: ir.Node) -> bool:
+    zero = constant(node, 2)
+    return zero is not None and zero.dtype == np.int8 and not zero.any()
+
+
+def require_symmetric(graph: ir.Graph) -> None:
+    if others := [label(node) for node in graph if node.op_type in (_Q, _DQ) and not _is_symmetric(node)]:
+        raise DeploykitError(
+            f"TensorRT reads only INT8 with a zero point of 0, and the file has other Q/DQ: {listing(others, 3)}.",
+            "Give the model from before it was quantised, or use --target onnxruntime or openvino.",
+        )
+
+
 def violations(graph: ir.Graph, target: TargetSpec) -> list[str]:
     return [f"{label(node)}: {rule}" for node in graph for rule in _broken_rules(node, target)]
 
 
 def _broken_rules(node: ir.Node, target: TargetSpec) -> Iterator[str]:
     if node.op_type in (_Q, _DQ):
-        scale, zero = constant(node, 1), constant(node, 2)
-        if zero is None or zero.dtype != np.int8 or zero.any() or "axis" not in node.attributes:
+        scale = constant(node, 1)
+        if not _is_symmetric(node) or "axis" not in node.attributes:
             yield "Q/DQ needs an axis, and an INT8 zero point of 0"
         if scale is None or not (np.isfinite(scale) & (scale > 0)).all():
             yield "a scale is not a number above 0"
@@ -79,7 +93,7 @@ def _broken_rules(node: ir.Node, target: TargetSpec) -> Iterator[str]:
     elif node.op_type == "Conv":
         if any(made_by(value, _DQ) for value in operands(node)) and not is_int8(node):
             yield "only one of the input and the weights is INT8"
-        if is_int8(node) and is_depthwise(node) and not target.int8_depthwise:
+        if is_int8(node) and is_depthwise(node) and not target.int8.depthwise:
             yield f"{target.name} fails to build INT8 depthwise convolutions"
     elif node.op_type in NON_LINEAR | {"Mul"}:
         if any(made_by(value, _DQ) for value in operands(node)):

@@ -1,5 +1,6 @@
 """Measures a graph once, and then writes the plan for any choice of INT8 convolutions."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -10,17 +11,19 @@ from deploykit.core.options import Precision
 from deploykit.core.parallel import ordered_map
 from deploykit.core.plan import LayerPlan, Plan, Weights
 from deploykit.core.progress import Progress
-from deploykit.core.record import Array
+from deploykit.core.target import Int8Kernels
 from deploykit.data.batches import ImageSet
-from deploykit.onnxkit.nodes import attribute, name_of, operands
-from deploykit.precision import placement
+from deploykit.onnxkit.activations import activation_after
+from deploykit.onnxkit.nodes import attribute, is_depthwise, name_of, operands
+from deploykit.precision import grids, placement
 from deploykit.precision.equalisation import Equalised
+from deploykit.precision.grids import UNSIGNED_LEVELS, Grid
 from deploykit.precision.layers import weights_of
-from deploykit.precision.lowering import apply
-from deploykit.precision.rounding import LEVELS, representable, round_weights
-from deploykit.precision.statistics import Histogram, Moments, watch
+from deploykit.precision.rounding import LEVELS, round_weights
+from deploykit.precision.statistics import Histogram, Moments, peaks, watch
 
-_LIMITS = np.geomspace(1 / 16, 1.25, 120)  # Where to clip, as shares of the largest value seen.
+_FLAT_BELOW = -8  # From there down, SiLU, GELU and their kin are as good as constant.
+_PEAK_IMAGES, _PEAK_MARGIN = 16, 2
 _INT8 = LayerPlan(precision=Precision.INT8)
 
 
@@ -36,81 +39,126 @@ RECIPES = (Recipe(4, denoise=False), Recipe(1.5, denoise=False), Recipe(4, denoi
 
 class Calibration:
     def __init__(
-        self, model: ir.Model, convs: Sequence[ir.Node], equalised: Equalised, images: ImageSet, progress: Progress
+        self,
+        model: ir.Model,
+        convs: Sequence[ir.Node],
+        equalised: Equalised,
+        kernels: Int8Kernels,
+        images: ImageSet,
+        progress: Progress,
     ) -> None:
         """`convs` are all that may be INT8."""
-        self.model, self.convs, self._equalised = model, convs, equalised.weights
-        inputs = placement.inputs_of(convs)
-        self._histograms = {value: Histogram(float(equalised.peaks[name_of(value)].max())) for value in inputs}
+        self.model, self.convs, self._equalised, self._kernels = model, convs, equalised.weights, kernels
+        self._histograms = self._empty_histograms(equalised, images)
         moments = {conv: Moments(conv, len(images)) for conv in convs}
-        balanced = apply(model, Plan(Precision.FP32, weights=equalised.weights))
-        for seen in watch(balanced, map(name_of, inputs), progress.track(images, "Calibrating", len(images))):
+        tracked = progress.track(images, "Calibrating", len(images))
+        for seen in watch(equalised.model, map(name_of, self._histograms), tracked):
             for value, histogram in self._histograms.items():
                 histogram.add(seen[name_of(value)])
             for conv, each in moments.items():
                 each.add(seen[name_of(operands(conv)[0])])
-        self._steps_of_all = self._steps(dict.fromkeys(convs), RECIPES[0])
+        self._grids_of_all = self._grids(dict.fromkeys(convs), RECIPES[0])
 
         def rounded(conv: ir.Node) -> dict[bool, Weights]:
-            given = (
-                self._float(conv),
-                attribute(conv, "group", 1),
-                moments.pop(conv),
-                self._steps_of_all[operands(conv)[0]],
-            )
-            return {denoise: round_weights(*given, denoise=denoise) for denoise in (False, True)}
+            step = self._grids_of_all[operands(conv)[0]].step
+            given = self._float(conv), attribute(conv, "group", 1), moments.pop(conv), step
+            levels = LEVELS if is_depthwise(conv) else kernels.dense_levels
+            return {denoise: round_weights(*given, denoise=denoise, levels=levels) for denoise in (False, True)}
 
         self._rounded = dict(
             zip(convs, progress.track(ordered_map(rounded, convs), "Rounding weights", len(convs)), strict=True)
         )
 
+    def _empty_histograms(self, equalised: Equalised, images: ImageSet) -> dict[ir.Value, Histogram]:
+        inputs = placement.inputs_of(self.convs)
+        histograms = {value: Histogram(float(equalised.peaks[name_of(value)].max())) for value in inputs}
+        if others := [value for value in self._written(self.convs, self.convs) if value not in histograms]:
+            largest = peaks(equalised.model, images.first(_PEAK_IMAGES))
+            histograms |= {value: Histogram(_PEAK_MARGIN * largest[name_of(value)], _floor(value)) for value in others}
+        return histograms
+
     def _float(self, layer: ir.Node) -> Weights:
         return self._equalised.get(name_of(layer)) or weights_of(layer)
 
-    def _steps(self, convs: Collection[ir.Node], recipe: Recipe) -> dict[ir.Value, float]:
-        steps: dict[ir.Value, float] = {}
-        for group in placement.tied_inputs(convs):
-            levels = 2 * LEVELS + 1 if placement.saturable(group[0], convs) else LEVELS
-            step = _best_step([self._histograms[value] for value in group], levels, recipe.clipping_weight)
-            steps |= {source: step for value in group for source in placement.upstream(value)}
-        return steps
+    def _written(self, convs: Collection[ir.Node], company: Collection[ir.Node]) -> list[ir.Value]:
+        return [] if self._kernels.write_floats else placement.written_in_int8(self.model.graph, set(convs), company)
+
+    def _grids(self, convs: Collection[ir.Node], recipe: Recipe) -> dict[ir.Value, Grid]:
+        found: dict[ir.Value, Grid] = {}
+        for group in placement.tied(dict.fromkeys([*placement.inputs_of(convs), *self._written(convs, convs)])):
+            histograms = [self._histograms[value] for value in group]
+            sources = [source for value in group for source in placement.upstream(value)]
+            if self._kernels.unsigned:
+                grid = grids.unsigned(histograms, recipe.clipping_weight, _ceiling(sources))
+            else:
+                levels = 2 * LEVELS + 1 if placement.saturable(group[0], convs) else LEVELS
+                grid = grids.symmetric(histograms, levels, recipe.clipping_weight)
+            found |= dict.fromkeys(sources, grid)
+        return found
 
     def plan(self, convs: Collection[ir.Node], recipe: Recipe) -> Plan:
         convs = dict.fromkeys(convs)
-        return self._plan(convs, self._steps(convs, recipe), convs, recipe)
+        return self._plan(convs, self._grids(convs, recipe), convs, recipe)
 
     def plan_of_one(self, convs: Collection[ir.Node]) -> Plan:
         """These alone in INT8, but with the scales and residuals that they would have among all the others."""
-        return self._plan(convs, self._steps_of_all, dict.fromkeys(self.convs), RECIPES[0])
+        return self._plan(convs, self._grids_of_all, dict.fromkeys(self.convs), RECIPES[0])
 
     def _plan(
-        self, convs: Collection[ir.Node], steps: dict[ir.Value, float], company: Collection[ir.Node], recipe: Recipe
+        self, convs: Collection[ir.Node], known: dict[ir.Value, Grid], company: Collection[ir.Node], recipe: Recipe
     ) -> Plan:
-        readers = [*convs, *placement.movers(self.model.graph, convs)]
-        scales = {value: steps[value] for node in readers for value in placement.data_inputs(node)}
-        readers += placement.residuals(self.model.graph, company, scales)
+        readers, written = [*convs, *placement.movers(self.model.graph, convs)], self._written(convs, company)
+        used = {value: known[value] for node in readers for value in placement.data_inputs(node)}
+        used |= {value: known[value] for value in written}
+        readers += [maker for value in written if (maker := value.producer())]
+        readers += placement.residuals(self.model.graph, company, used) if self._kernels.write_floats else []
         weights = {conv: self._rounded[conv][recipe.denoise] for conv in convs}
-        saturated = set()
-        for value, step in scales.items():
-            if found := placement.saturable(value, convs):
-                (layer, relu), shift = found, (LEVELS + 1) * step
-                own = weights.get(layer) or self._float(layer)
-                weights[layer] = own._replace(bias=own.bias - np.float32(shift))
-                weights |= {conv: _reading_less(weights[conv], shift) for conv in value.consumers()}
-                saturated.add(name_of(relu))
+        saturated = _clipped_by_range(used, written) if self._kernels.unsigned else self._shifted(used, weights)
         return Plan(
             Precision.INT8,
             layers=dict.fromkeys(map(name_of, readers), _INT8),
-            scales={name_of(value): step for value, step in scales.items()},
+            scales={name_of(value): grid.step for value, grid in used.items()},
             weights=self._equalised | {name_of(layer): each for layer, each in weights.items()},
-            saturated=frozenset(saturated),
+            saturated=frozenset(map(name_of, saturated)),
+            zeros={name_of(value): grid.zero for value, grid in used.items() if grid.zero is not None},
+            written=frozenset(name_of(value) for value in written if value in used),
         )
 
+    def _shifted(self, used: dict[ir.Value, Grid], weights: dict[ir.Node, Weights]) -> list[ir.Node]:
+        """The ReLUs whose work -128 can do, once `weights` have been shifted for it."""
+        relus, convs = [], set(weights)
+        for value, grid in used.items():
+            if found := placement.saturable(value, convs):
+                (layer, relu), shift = found, (LEVELS + 1) * grid.step
+                own = weights.get(layer) or self._float(layer)
+                weights[layer] = own._replace(bias=own.bias - np.float32(shift))
+                weights |= {conv: _reading_less(weights[conv], shift) for conv in value.consumers()}
+                relus.append(relu)
+        return relus
 
-def _best_step(histograms: Sequence[Histogram], levels: int, clipping_weight: float) -> float:
-    limits = _LIMITS * max(histogram.peak for histogram in histograms)
-    errors: Array = np.sum([histogram.errors(limits, levels) for histogram in histograms], 0)
-    return float(representable(limits[np.argmin(errors[0] + clipping_weight * errors[1])] / levels))
+
+def _clipped_by_range(used: dict[ir.Value, Grid], written: Collection[ir.Value]) -> list[ir.Node]:
+    """The ReLUs and Clips whose work the unsigned range does. The tensor before each leaves `used`."""
+    nodes = []
+    for value in written:
+        if found := placement.clipping(value):
+            (node, low, high), (step, zero) = found, used[value]
+            if zero == low == 0 and UNSIGNED_LEVELS * step <= high * 1.001:
+                del used[operands(node)[0]]
+                nodes.append(node)
+    return nodes
+
+
+def _floor(value: ir.Value) -> float:
+    activation = activation_after(value)
+    kinds = {node.op_type for node in activation.nodes} if activation else {"LeakyRelu"}
+    return 0 if kinds == {"Relu"} else -math.inf if kinds & {"LeakyRelu", "Clip"} else _FLAT_BELOW
+
+
+def _ceiling(sources: Collection[ir.Value]) -> float:
+    """What a Clip lets through, if all of these tensors come from one."""
+    made = [value for value in sources if not ((maker := value.producer()) and placement.moves_int8(maker))]
+    return max((found[2] if (found := placement.clipping(value)) else math.inf) for value in made)
 
 
 def _reading_less(weights: Weights, shift: float) -> Weights:

@@ -38,9 +38,9 @@ def excluded(graph: ir.Graph, options: ExportOptions, target: TargetSpec) -> dic
             layers[name_of(conv)] = in_fp16(f"--keep-float {kept[conv]}", pinned=True)
         elif head is not None and conv not in head:
             layers[name_of(conv)] = in_fp16("outside the head, with --int8-head")
-        elif made_by(operands(conv)[0], "Pad"):
+        elif made_by(operands(conv)[0], "Pad") and target.builds_engine:
             layers[name_of(conv)] = in_fp16("TensorRT allows no Q/DQ between a Pad and its convolution")
-        elif is_depthwise(conv) and not target.int8_depthwise:
+        elif is_depthwise(conv) and not target.int8.depthwise:
             layers[name_of(conv)] = in_fp16(f"{target.name} fails to build INT8 depthwise convolutions")
     return layers
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.core.plan import Weights
+from deploykit.core.options import Precision
+from deploykit.core.plan import Plan, Weights
 from deploykit.core.record import Array, Tensors
 from deploykit.onnxkit.nodes import attribute, is_depthwise, name_of, operands
 from deploykit.precision.channels import FIXED, number_channels
 from deploykit.precision.layers import has_weights, weights_of
+from deploykit.precision.lowering import apply
 
 # How much of the gap in range is closed. What the activations gain, a dense kernel's rows lose in evenness.
 _STRENGTH, _DEPTHWISE_STRENGTH = 0.85, 0.9
@@ -19,12 +21,13 @@ _LARGEST_GAIN = 64  # A channel that was nearly silent in calibration may yet sp
 
 @dataclass(frozen=True)
 class Equalised:
+    model: ir.Model  # With those weights.
     weights: dict[str, Weights]  # Of the layers that change.
     peaks: Tensors  # Of each channel of each quantised tensor, afterwards.
 
 
-def equalise(graph: ir.Graph, tied: Iterable[Collection[ir.Value]], peaks: Tensors) -> Equalised:
-    numbers = number_channels(graph)
+def equalise(model: ir.Model, tied: Iterable[Collection[ir.Value]], peaks: Tensors) -> Equalised:
+    numbers = number_channels(model.graph)
     divisors = np.zeros(1 + max(int(each.max(initial=0)) for each in numbers.values()))
     for group in tied:
         every, numbered = (
@@ -39,12 +42,13 @@ def equalise(graph: ir.Graph, tied: Iterable[Collection[ir.Value]], peaks: Tenso
             np.maximum.at(divisors, numbers[value], wanted)
     divisors[FIXED] = divisors[divisors == 0] = 1
     weights = {}
-    for layer in filter(has_weights, graph):
+    for layer in filter(has_weights, model.graph):
         before, after = divisors[numbers[operands(layer)[0]]], divisors[numbers[layer.outputs[0]]]
         if (before != 1).any() or (after != 1).any():
             weights[name_of(layer)] = _rescaled(layer, before, after)
     by_name = {value.name: each for value, each in numbers.items()}
-    return Equalised(weights, {name: peak / divisors[by_name[name]] for name, peak in peaks.items()})
+    balanced = apply(model, Plan(Precision.FP32, weights=weights))
+    return Equalised(balanced, weights, {name: peak / divisors[by_name[name]] for name, peak in peaks.items()})
 
 
 def _rescaled(layer: ir.Node, before: Array, after: Array) -> Weights:

@@ -1,16 +1,18 @@
-"""Where Q/DQ goes, so that TensorRT fuses it into the layers and moves INT8 between them."""
+"""Where Q/DQ goes, so that a runtime fuses it into the layers and moves INT8 between them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
 from deploykit.onnxkit.activations import NON_LINEAR, activation_before
-from deploykit.onnxkit.nodes import is_nearest, made_by, operands, sole_reader, variables
+from deploykit.onnxkit.nodes import constant, is_nearest, made_by, operands, sole_reader, variables
 from deploykit.precision.layers import has_weights, reads_border
 from deploykit.precision.partition import Partition
 
 _FUSED = NON_LINEAR | {"Add", "Div", "Mul", "Pow", "PRelu"}
+_INTEGER_GLUE = frozenset({"Add", "AveragePool", "Clip", "GlobalAveragePool", "LeakyRelu", "Mul", "Relu", "Sigmoid"})
 
 
 def moves_int8(node: ir.Node) -> bool:
@@ -36,13 +38,13 @@ def inputs_of(convs: Iterable[ir.Node]) -> list[ir.Value]:
     return list(dict.fromkeys(operands(conv)[0] for conv in convs))
 
 
-def tied_inputs(convs: Iterable[ir.Node]) -> list[list[ir.Value]]:
-    """The inputs of these INT8 convolutions, in groups that must share a scale."""
-    tied, inputs = Partition[ir.Value](), inputs_of(convs)
-    for value in inputs:
+def tied(values: Collection[ir.Value]) -> list[list[ir.Value]]:
+    """These INT8 tensors, in groups that must share a scale."""
+    groups = Partition[ir.Value]()
+    for value in values:
         for source in upstream(value):
-            tied.join(value, source)
-    return tied.groups(inputs)
+            groups.join(value, source)
+    return groups.groups(values)
 
 
 def movers(graph: ir.Graph, convs: Collection[ir.Node]) -> list[ir.Node]:
@@ -105,3 +107,30 @@ def layers_behind(value: ir.Value) -> set[ir.Node]:
             seen.add(maker)
             pending += [] if maker.op_type == "Conv" else variables(maker)
     return {node for node in seen if node.op_type == "Conv"}
+
+
+def written_in_int8(graph: ir.Graph, convs: Collection[ir.Node], company: Collection[ir.Node]) -> list[ir.Value]:
+    """For kernels that cannot write floats: these convolutions' outputs, and what is made of those alone on the way
+    to one of `company`. ONNX Runtime has an integer kernel for each such step, and so converts nothing between."""
+    leading = set(company)
+    for node in reversed(graph):
+        if (node.op_type in _INTEGER_GLUE or moves_int8(node)) and not leading.isdisjoint(node.successors()):
+            leading.add(node)
+    written: dict[ir.Value, None] = {}
+    for node in graph:
+        is_glue = node in leading and node.op_type != "Conv"
+        sources = operands(node) if node.op_type in ("Add", "Concat", "Mul") else operands(node)[:1]
+        if node in convs or (is_glue and all(value in written for value in sources)):
+            written |= dict.fromkeys(node.outputs)
+    return list(written)
+
+
+def clipping(value: ir.Value) -> tuple[ir.Node, float, float] | None:
+    """The ReLU or Clip that makes `value` of a convolution's output alone, and its bounds."""
+    node = made_by(value, "Relu", "Clip")
+    if node is None or not made_by(operands(node)[0], "Conv") or sole_reader(operands(node)[0]) is not node:
+        return None
+    low, high = (constant(node, index) for index in (1, 2))
+    if node.op_type == "Clip" and (low is None or high is None):
+        return None
+    return node, float(low or 0), math.inf if high is None else float(high)

@@ -10,26 +10,35 @@ from deploykit.core.options import ExportOptions, Precision
 from deploykit.core.plan import LayerPlan, Plan
 from deploykit.core.progress import Progress
 from deploykit.core.results import Block
-from deploykit.core.target import TargetSpec
+from deploykit.core.target import Dialect, TargetSpec
 from deploykit.data.batches import Batch, ImageSet
 from deploykit.onnxkit.nodes import name_of
 from deploykit.precision import eligibility, joins, placement, search, statistics
 from deploykit.precision.calibration import Calibration
 from deploykit.precision.eligibility import in_fp16
 from deploykit.precision.equalisation import equalise
-from deploykit.precision.lowering import apply
 from deploykit.precision.wide import fp32_layers
 from deploykit.tasks.base import Task
 
 RANGE_IMAGES = 16  # Enough to find what leaves FP16's range, given the headroom that is kept.
-# The shares of the work to keep in INT8. Each is tried only if the one before it misses the budget.
-SHARES = (0.9, 0.8, 0.65, 0.45, 0.25)
 _SLACK = 0.07  # Layers that the user keeps in float use up the search's first tenth, but leave it 3% of the rest.
 
 
 def plan_fp16(model: ir.Model, task: Task, batches: Iterable[Batch]) -> Plan:
     decodes = task.signature.part("boxes") is not None
     return Plan(Precision.FP16, fp32_layers(model.graph, statistics.peaks(model, batches), decodes=decodes))
+
+
+def without_fp16(plan: Plan, graph: ir.Graph) -> Plan:
+    layers = {name_of(node): plan.layer(name_of(node)) for node in graph}
+    wide = {"precision": Precision.FP32, "pinned": False}
+    return replace(
+        plan,
+        layers={
+            name: layer if layer.precision is Precision.INT8 else layer.model_copy(update=wide)
+            for name, layer in layers.items()
+        },
+    )
 
 
 @dataclass(frozen=True)
@@ -49,11 +58,12 @@ class Int8Planner:
         convs = [node for node in self.model.graph if node.op_type == "Conv"]
         work, eligible = search.work_of(convs), search.work_of([conv for conv in convs if conv.name not in given_up])
         chooser = search.Chooser(sites, self.target.cost)
-        for share in SHARES:
+        for share in self.target.int8.shares:
             chosen = chooser.choose(min(share * work, (share + _SLACK) * eligible))
             with self.progress.stage("Choosing scales"):
                 plan = search.best_plan(calibration, chosen, self.task, rank)
             plan = replace(plan, layers=plan.layers | _explained(sites, set(chosen)) | floats)
+            plan = without_fp16(plan, self.model.graph) if self.target.dialect is Dialect.PLAIN else plan
             if within_budget(plan):
                 return plan, True
         return plan, False
@@ -64,22 +74,22 @@ class Int8Planner:
         convs = self._remaining(floats)
         tracked = self.progress.track(images, "Measuring ranges", len(images))
         peaks = statistics.channel_peaks(model, map(name_of, placement.inputs_of(convs)), tracked)
-        equalised = equalise(graph, placement.tied_inputs(convs), peaks)
+        equalised = equalise(model, placement.tied(placement.inputs_of(convs)), peaks)
         if self.options.fp16_pconv:
             for conv in joins.reading_uneven_joins(
                 convs, joins.convolved_channels(graph, self.blocks), equalised.peaks
             ):
                 floats[name_of(conv)] = in_fp16("reads a PConv's two unlike ranges, with --fp16-pconv")
-        balanced = apply(model, Plan(Precision.FP32, weights=equalised.weights))
-        floats |= plan_fp16(balanced, self.task, images.first(RANGE_IMAGES)).layers
-        return Calibration(model, self._remaining(floats), equalised, images, self.progress), floats
+        if self.target.dialect is not Dialect.PLAIN:
+            floats |= plan_fp16(equalised.model, self.task, images.first(RANGE_IMAGES)).layers
+        return Calibration(model, self._remaining(floats), equalised, self.target.int8, images, self.progress), floats
 
     def _remaining(self, floats: Collection[str]) -> list[ir.Node]:
         convs = [conv for conv in eligibility.convolutions(self.model.graph) if conv.name not in floats]
         if not convs:
             raise DeploykitError(
                 "No convolution is left to run in INT8: the model has none, or each must stay in float.",
-                "Use --precision fp16, or keep fewer layers in float.",
+                "Use another --precision, or keep fewer layers in float.",
             )
         return convs
 

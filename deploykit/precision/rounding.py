@@ -12,6 +12,7 @@ from deploykit.precision.statistics import Moments
 
 LEVELS = 127
 _DAMPING = 0.005
+_LARGEST_BIAS = 2**26  # In steps of the sum, which a CPU holds in 32 bits.
 
 
 def representable(steps: Array) -> Array:
@@ -20,7 +21,9 @@ def representable(steps: Array) -> Array:
     return np.where(half < steps, np.nextafter(half, np.float16(np.inf)), half).astype(np.float32)
 
 
-def round_weights(weights: Weights, groups: int, moments: Moments, input_step: float, *, denoise: bool) -> Weights:
+def round_weights(
+    weights: Weights, groups: int, moments: Moments, input_step: float, *, denoise: bool, levels: int = LEVELS
+) -> Weights:
     """With `denoise`, weights shrink along inputs that hold less signal than rounding noise, as in a Wiener filter."""
     mean, covariance = moments.result()
     blocks, size = mean.shape
@@ -38,14 +41,15 @@ def round_weights(weights: Weights, groups: int, moments: Moments, input_step: f
     target = exact - noise * np.linalg.solve(covariance + noise * np.eye(size), exact) if denoise else exact
     # The fewer the patches, the less their correlations say about other images.
     damping = noise + _DAMPING * (1 + 10 * size / moments.count) * variances
-    steps = representable(np.abs(by_output(target)).max((1, 2, 3)) / LEVELS)
+    least = np.abs(weights.bias) / (input_step * _LARGEST_BIAS)
+    steps = representable(np.maximum(np.abs(by_output(target)).max((1, 2, 3)) / levels, least))
     step = by_block(np.broadcast_to(steps[:, None, None, None], weights.kernel.shape))[:, :1]
-    integers = _round_in_turn(target / step, covariance + damping[:, None] * np.eye(size))
+    integers = _round_in_turn(target / step, covariance + damping[:, None] * np.eye(size), levels)
     drift = by_output((exact - integers * step) * mean[..., None]).sum((1, 2, 3))
     return Weights(by_output(integers).astype(np.int8), (weights.bias + drift).astype(np.float32), steps)
 
 
-def _round_in_turn(wanted: Array, covariance: Array) -> Array:
+def _round_in_turn(wanted: Array, covariance: Array, levels: int) -> Array:
     """Rounds the inputs from the most varied to the least, feeding each one's error to those that remain."""
     block = np.arange(len(wanted))[:, None]
     order = np.argsort(np.einsum("bii->bi", covariance), axis=1, kind="stable")
@@ -55,6 +59,6 @@ def _round_in_turn(wanted: Array, covariance: Array) -> Array:
     error, rounded = np.zeros_like(wanted), np.empty_like(wanted)
     for index in reversed(range(wanted.shape[1])):
         corrected = wanted[:, index] + (feedback[:, index, None, index + 1 :] @ error[:, index + 1 :])[:, 0]
-        rounded[:, index] = np.rint(corrected).clip(-LEVELS, LEVELS)
+        rounded[:, index] = np.rint(corrected).clip(-levels, levels)
         error[:, index] = wanted[:, index] - rounded[:, index]
     return np.asarray(rounded[block, np.argsort(order, axis=1)])

@@ -51,20 +51,28 @@ def channel_peaks(model: ir.Model, tensors: Iterable[str], batches: Iterable[Bat
 
 
 class Histogram:
-    def __init__(self, peak: float) -> None:
+    def __init__(self, peak: float, floor: float = -math.inf) -> None:
+        """Values below `floor` all have one effect, so clipping them there costs nothing."""
         self.peak = max(peak, 1e-12) * 1.001
         self._counts = np.zeros(_BINS)
+        self._values = np.maximum(((np.arange(_BINS) + 0.5) * 2 / _BINS - 1) * self.peak, floor)
 
     def add(self, tensor: Array) -> None:
-        rows = tensor.reshape(-1, tensor.shape[-1] * tensor.shape[-2])
+        rows = tensor.reshape(-1, math.prod(tensor.shape[-2:]))
         self._counts += cv2.calcHist([rows], [0], None, [_BINS], [-self.peak, self.peak]).ravel()
 
-    def errors(self, limits: Array, levels: int) -> tuple[Array, Array]:
-        """For each clipping limit, the squared error from rounding and from clipping, relative to the signal."""
+    @property
+    def extent(self) -> tuple[float, float]:
+        """The least and the largest value, with zero between them."""
+        seen = self._values[self._counts > 0]
+        return float(seen.min(initial=0)), float(seen.max(initial=0))
+
+    def errors(self, limits: Array, steps: Array) -> tuple[Array, Array]:
+        """For each clipping limit and its step, the squared error from rounding and from clipping, over the signal."""
         used = np.flatnonzero(self._counts)
-        sizes, counts = np.abs((used + 0.5) * 2 / _BINS - 1) * self.peak, self._counts[used]
-        signal, steps = counts @ sizes**2, limits[:, None] / levels
-        rounding = np.minimum(sizes**2, steps**2 / 12) @ counts
+        sizes, counts = np.abs(self._values[used]), self._counts[used]
+        signal = counts @ sizes**2 or 1
+        rounding = np.minimum(sizes**2, steps[:, None] ** 2 / 12) @ counts
         return rounding / signal, np.square((sizes - limits[:, None]).clip(0)) @ counts / signal
 
 

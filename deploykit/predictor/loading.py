@@ -53,5 +53,7 @@ def this_device(trt: ModuleType) -> engines.Origin:
 
 def open_engine(path: Path) -> EngineRuntime:
     trt = library.load(rtx=False)
-    plan, origin = engines.read_engine(path, this_device(trt))
-    return EngineRuntime(trt, plan, origin.dla)
+    plan, origin = engines.read_engine(path)
+    if origin:
+        engines.require_origin(path, origin, this_device(trt))
+    return EngineRuntime(trt, plan, origin.dla if origin else None)

@@ -28,7 +28,8 @@ _WORTH_INT8 = 1.1  # The least gain in speed that makes up for its error.
 
 
 def headline(result: ExportResult) -> str:
-    kept = f", with {counted(result.pconvs_in_fp16, 'PConv')} in FP16" if result.pconvs_in_fp16 else ""
+    floats = "FP16" if target_named(result.target).builds_engine else "FP32"
+    kept = f", with {counted(result.pconvs_in_fp16, 'PConv')} in {floats}" if result.pconvs_in_fp16 else ""
     return f"{result.precision.name}{kept}"
 
 
@@ -63,6 +64,8 @@ def inspection_rows(result: Inspection) -> Iterator[Row]:
         yield "Declined", reason
     for target, problems in result.unsupported.items():
         yield target, f"cannot run {listing(problems)}" if problems else "has every operator"
+    for reason, modules in result.dla_fallbacks.items():
+        yield "Off the DLA", f"{reason}: {listing(modules, 4)}"
 
 
 def export_rows(result: ExportResult) -> Iterator[Row]:
@@ -138,7 +141,7 @@ def next_rows(result: ExportResult) -> Iterator[Row]:
     elif target_named(result.target).builds_engine:
         yield "Next", f"on the device: deploykit build {_quoted(result.folder)}"
     else:
-        yield "Next", f"deploykit check {_quoted(result.folder)}"
+        yield "Next", f"deploykit predict {_quoted(result.folder)} IMAGES"
 
 
 def _quoted(path: Path) -> str:

@@ -1,13 +1,18 @@
 """Builds the network that `--arch` names around a bare state dict."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 from torch import nn
 
 from deploykit.core.errors import DeploykitError, listing
+from deploykit.core.optional import imported
 from deploykit.core.options import Resize, TaskName
 from deploykit.core.signature import Preprocessing
 from deploykit.models import MobileOne, PFLDGhostOne
@@ -15,6 +20,8 @@ from deploykit.models.mobileone import VARIANTS
 from deploykit.sources.source import Hints
 
 State = Mapping[str, torch.Tensor]
+Builder = Callable[[State], tuple[nn.Module, Hints]]
+_MOST_WRAPPERS = 3
 _IMAGENET = Preprocessing(
     resize=Resize.CROP, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), crop_fraction=0.875
 )
@@ -37,20 +44,15 @@ def _pfld_ghostone(state: State) -> tuple[nn.Module, Hints]:
     return model, Hints(size=(size, size), task=TaskName.LANDMARKS, preprocessing=preprocessing)
 
 
-BUILT_IN: dict[str, Callable[[State], tuple[nn.Module, Hints]]] = {
+BUILT_IN: dict[str, Builder] = {
     "pfld_ghostone": _pfld_ghostone,
     **{f"mobileone_{variant}": partial(_mobileone, variant) for variant in VARIANTS},
 }
-ARCH_CHOICES = f"Give --arch one of {', '.join(BUILT_IN)}, timm:NAME, or module:callable with --code."
+_ARCH_CHOICES = f"Give --arch one of {', '.join(BUILT_IN)}, timm:NAME, or module:callable with --code."
 
 
 def _timm(name: str, state: State) -> tuple[nn.Module, Hints]:
-    try:
-        import timm
-    except ImportError as error:
-        raise DeploykitError(
-            "--arch timm:NAME needs timm, which is not installed.", "Run `pip install timm`."
-        ) from error
+    timm = imported("timm", "Run `pip install timm`.")
     if not timm.is_model(name):
         raise DeploykitError(f"timm has no model called {name}.", "Choose a name from `timm.list_models()`.")
     config = timm.create_model(name).pretrained_cfg
@@ -80,31 +82,49 @@ def _from_callable(name: str, state: State) -> tuple[nn.Module, Hints]:
     return model, Hints()
 
 
-def build(arch: str, state: State) -> tuple[nn.Module, Hints]:
+def _builder(arch: str) -> Builder:
     if arch.startswith("timm:"):
-        builder = partial(_timm, arch.removeprefix("timm:"))
-    elif ":" in arch:
-        builder = partial(_from_callable, arch)
-    elif arch in BUILT_IN:
-        builder = partial(BUILT_IN[arch])
-    else:
-        raise DeploykitError(f"There is no architecture called {arch}.", ARCH_CHOICES)
-    try:
-        model, hints = builder(state)
-    except KeyError as error:
-        raise _misfit(arch, {"Missing": [error.args[0]]}) from error
-    wanted = model.state_dict()
-    problems = {
-        "Missing": [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")],
-        "Unexpected": [key for key in state if key not in wanted],
-        "Wrong shape": [key for key in state if key in wanted and state[key].shape != wanted[key].shape],
-    }
-    if any(problems.values()):
-        raise _misfit(arch, problems)
-    model.load_state_dict({**wanted, **state})
-    return model, hints
+        return partial(_timm, arch.removeprefix("timm:"))
+    if ":" in arch:
+        return partial(_from_callable, arch)
+    if arch not in BUILT_IN:
+        raise DeploykitError(f"There is no architecture called {arch}.", _ARCH_CHOICES)
+    return BUILT_IN[arch]
 
 
-def _misfit(arch: str, problems: dict[str, list[str]]) -> DeploykitError:
-    details = " ".join(f"{kind}: {listing(keys)}." for kind, keys in problems.items() if keys)
-    return DeploykitError(f"The weights do not fit {arch}. {details}", ARCH_CHOICES)
+def _spellings(state: State) -> Iterator[State]:
+    """As saved, and then without each name that DataParallel or a Lightning module may have put ahead of the keys."""
+    state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}  # torch.compile's, at any depth.
+    for _ in range(_MOST_WRAPPERS + 1):
+        yield state
+        ((first, count),) = Counter(key.partition(".")[0] for key in state).most_common(1)
+        inner = {key.removeprefix(f"{first}."): value for key, value in state.items()}
+        if count <= len(state) / 2 or len(inner) < len(state):
+            return
+        state = inner
+
+
+def build(arch: str | None, saved: State) -> tuple[nn.Module, Hints]:
+    """With no `arch`, the built-in one that the keys fit. It is never a partial fit."""
+    misfits: list[tuple[int, dict[str, list[str]]]] = []
+    for state, name in product(_spellings(saved), [arch] if arch else BUILT_IN):
+        try:
+            model, hints = _builder(name)(state)
+        except (KeyError, ValueError) as error:  # The tensors that show the sizes are absent, or are something else.
+            misfits.append((sys.maxsize, {"Missing": [str(error.args[0])]}))
+            continue
+        wanted = model.state_dict()
+        problems = {
+            "Missing": [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")],
+            "Unexpected": [key for key in state if key not in wanted],
+            "Wrong shape": [key for key in state if key in wanted and state[key].shape != wanted[key].shape],
+        }
+        if not any(problems.values()):
+            model.load_state_dict({**wanted, **state})
+            return model, hints if arch else replace(hints, notes=(f"The keys are those of --arch {name}.",))
+        misfits.append((sum(map(len, problems.values())), problems))
+    if arch is None:
+        raise DeploykitError("The file holds weights but no network, and they fit no built-in one.", _ARCH_CHOICES)
+    _, closest = min(misfits, key=lambda misfit: misfit[0])
+    details = " ".join(f"{kind}: {listing(keys)}." for kind, keys in closest.items() if keys)
+    raise DeploykitError(f"The weights do not fit {arch}. {details}", _ARCH_CHOICES)

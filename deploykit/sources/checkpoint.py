@@ -1,9 +1,11 @@
 """Finds the network in a PyTorch checkpoint, and what the checkpoint says about its use."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -11,86 +13,74 @@ from deploykit.core.errors import DeploykitError, listing
 from deploykit.core.options import Resize, SourceOptions, TaskName
 from deploykit.core.signature import Preprocessing
 from deploykit.sources import architectures
-from deploykit.sources.source import Hints, Source, as_names, as_pair, as_task
-from deploykit.sources.tracing import trace
-from deploykit.sources.unpickling import Placeholder, load_as_data
+from deploykit.sources.formats import Format, format_of
+from deploykit.sources.missing_classes import require_classes
+from deploykit.sources.source import Hints, Source, as_names, as_pair, as_task, require_no_arch
+from deploykit.sources.tracing import tensors_in, trace
+from deploykit.sources.unpickling import Placeholder, is_layer, load_as_data
 
 # In order of preference: training evaluates the averaged weights, where it keeps them.
-_NETWORK_KEYS = ("ema", "state_dict_ema", "model_ema", "model", "state_dict", "model_state_dict", "net")
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_NETWORK_KEYS = (
+    *("ema", "state_dict_ema", "model_ema", "ema_state_dict"),
+    *("model", "state_dict", "model_state_dict", "net", "module"),
+)
 # An oriented model's record is of oriented boxes, which is not what the gate scores.
 _RECORDED_SCORES = dict.fromkeys((TaskName.DETECT, TaskName.SEGMENT, TaskName.POSE), "metrics/mAP50-95(B)") | {
     TaskName.CLASSIFY: "metrics/accuracy_top1"
 }
 
 
-def load_checkpoint(path: Path, options: SourceOptions) -> Source:
-    content = load_as_data(path)
+def from_file(path: Path, options: SourceOptions) -> Source:
+    content = _load_safetensors(path) if format_of(path) is Format.SAFETENSORS else load_as_data(path)
     fields = content if isinstance(content, Mapping) else {}
-    network = next((fields[key] for key in _NETWORK_KEYS if _is_network(fields.get(key))), content)
-    if not _is_network(network):
+    if (network := _network_in(content)) is None:
         raise DeploykitError(
             f"{path} holds no model and no state dict.",
             f"Save one on its own, or under one of: {listing(_NETWORK_KEYS)}.",
         )
     if isinstance(network, Mapping):
-        if options.arch is None:
-            raise DeploykitError(f"{path} holds weights, but not the network.", architectures.ARCH_CHOICES)
-        model, hints = architectures.build(options.arch, _unprefixed(network))
-    else:
-        if options.arch is not None:
-            raise DeploykitError(f"{path} holds a whole network, so --arch has no use.", "Drop --arch.")
-        _require_classes(network, path)
-        model, hints = network, _recorded(network, fields)
-    return trace(model, hints, options)
+        return trace(*architectures.build(options.arch, network), options)
+    require_no_arch(options, path)
+    require_classes(network, path)
+    return trace(network, _recorded(network, fields), options)
 
 
-def _is_network(item: object) -> bool:
-    if isinstance(item, Mapping):
-        return bool(item) and all(isinstance(value, torch.Tensor) for value in item.values())
-    return isinstance(item, nn.Module | Placeholder) and "_modules" in vars(item)
+def from_memory(model: object, options: SourceOptions) -> Source:
+    """Works on a copy, so the caller's module keeps its mode, precision and device."""
+    if not isinstance(model, nn.Module):
+        raise DeploykitError(f"A {type(model).__name__} is not a model.", "Give a path, or a torch.nn.Module.")
+    require_no_arch(options, "The module")
+    fields = getattr(model, "ckpt", None)
+    network = model if is_layer(type(model)) else model.get_submodule("model")  # Ultralytics' YOLO wraps its network.
+    # What a forward has cached may be part of an autograd graph, which refuses to be copied.
+    cached = (each for module in network.modules() for each in tensors_in(vars(module)) if not each.is_leaf)
+    try:
+        network = copy.deepcopy(network, {id(each): each.detach().clone() for each in cached})
+    except Exception as error:  # The user's classes may raise anything.
+        raise DeploykitError(
+            f"The module cannot be copied: {error!r}.", "Save its state_dict, and export that with --arch."
+        ) from error
+    return trace(network, _recorded(network, fields if isinstance(fields, Mapping) else {}), options)
 
 
-def _unprefixed(state: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-    for prefix in _WRAPPER_PREFIXES:
-        if all(key.startswith(prefix) for key in state):
-            return _unprefixed({key.removeprefix(prefix): value for key, value in state.items()})
-    return state
+def _load_safetensors(path: Path) -> object:
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise DeploykitError(f"{path} is cut short or damaged: {error}.", "Copy or download it again.") from error
 
 
-def _modules(network: Any) -> Iterator[Any]:
-    """Like `modules()`, but it also looks inside placeholders."""
-    pending, seen = [network], set()
-    while pending:
-        if (module := pending.pop()) is not None and id(module) not in seen:
-            seen.add(id(module))
-            pending += vars(module).get("_modules", {}).values()
-            yield module
-
-
-def _require_classes(network: Any, path: Path) -> None:
-    missing = {each.stands_for: each.why_missing for each in _modules(network) if isinstance(each, Placeholder)}
-    if not missing:
-        return
-    packages = sorted({name.partition(".")[0] for name in missing})
-    places = dict.fromkeys((*path.resolve().parents[:4], Path.cwd()))
-    nearby = [
-        place
-        for place in places
-        if any((place / f"{name}.py").exists() or (place / name / "__init__.py").exists() for name in packages)
-    ]
-    if "__main__" in packages:
-        remedy = "Its classes lay in a script. Save its state_dict, and export with --arch script:callable --code DIR."
-    elif nearby:
-        remedy = f"Add --code {nearby[0]}"
-    else:
-        remedy = (
-            f"Add --code DIR, where DIR holds the {listing(packages)} code that trained it, or install that package."
-        )
-    reasons = sorted({why or "it is not an nn.Module" for why in missing.values()})
-    raise DeploykitError(
-        f"{path} needs classes that cannot be imported: {', '.join(sorted(missing))} ({listing(reasons, 2)}).", remedy
-    )
+def _network_in(item: object, depth: int = 3) -> Any:
+    """A module or a state dict. It may lie within a wrapper, such as a trainer's own class for its EMA."""
+    if isinstance(item, nn.Module | Placeholder) and "_modules" in vars(item):
+        return item
+    fields = vars(item) if isinstance(item, Placeholder) else item
+    if not isinstance(fields, Mapping) or not depth:
+        return None
+    if fields and all(isinstance(key, str) and isinstance(value, torch.Tensor) for key, value in fields.items()):
+        return fields
+    inner = (_network_in(fields.get(key), depth - 1) for key in _NETWORK_KEYS)
+    return next((network for network in inner if network is not None), None)
 
 
 def _recorded(network: nn.Module, fields: Mapping[str, Any]) -> Hints:
@@ -98,7 +88,7 @@ def _recorded(network: nn.Module, fields: Mapping[str, Any]) -> Hints:
     arguments: Mapping[str, Any] = next(
         (fields[key] for key in ("train_args", "opt") if isinstance(fields.get(key), Mapping)), {}
     )
-    task = as_task(arguments.get("task"))
+    task = as_task(arguments.get("task") or getattr(network, "task", None))
     score = (fields.get("train_metrics") or {}).get(_RECORDED_SCORES.get(task or TaskName.DETECT))
     stride, dataset = getattr(network, "stride", 1), arguments.get("data")
     resize = Resize.CROP if task is TaskName.CLASSIFY else Resize.LETTERBOX
@@ -108,7 +98,9 @@ def _recorded(network: nn.Module, fields: Mapping[str, Any]) -> Hints:
         names=as_names(getattr(network, "names", None)),
         stride=int(torch.as_tensor(stride).max()) if isinstance(stride, torch.Tensor | int) else 1,
         keypoints=next((as_pair(each.kpt_shape) for each in network.modules() if hasattr(each, "kpt_shape")), None),
-        preprocessing=Preprocessing(resize=resize) if "task" in arguments else None,
+        preprocessing=Preprocessing(resize=resize)
+        if "task" in arguments or (task and hasattr(network, "yaml"))
+        else None,
         dataset=str(dataset) if dataset else None,
         score=None if score is None else 100 * float(score),
     )

@@ -1,29 +1,47 @@
 """An ONNX file as the source. The file itself is then the reference."""
 
 import ast
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import SourceOptions
+from deploykit.core.record import Array
 from deploykit.core.signature import Port
-from deploykit.onnxkit import files, provenance
+from deploykit.data.arrays import is_npz, matched, read_arrays
+from deploykit.onnxkit import files, half, provenance
 from deploykit.onnxkit.nodes import fixed_sizes, name_of
 from deploykit.onnxkit.opsets import with_opset
 from deploykit.onnxkit.session import Session
-from deploykit.sources.source import OPSET, Hints, Source, as_names, as_pair, as_task
+from deploykit.sources.source import (
+    OPSET,
+    Hints,
+    Source,
+    as_names,
+    as_pair,
+    as_task,
+    require_input_size,
+    require_no_arch,
+)
 
 
 def load_onnx(path: Path, options: SourceOptions) -> Source:
-    if options.arch:
-        raise DeploykitError(f"{path} holds a whole network, so --arch has no use.", "Drop --arch.")
+    require_no_arch(options, path)
     model = files.load(path)
-    _require_fp32(model, path)
-    reference, hints = Session(model), _recorded(model.metadata_props)
+    hints = _recorded(model.metadata_props)
+    if half.widen(model):
+        hints = replace(hints, notes=(f"{path.name} is FP16. It is read as FP32, and its ends become FP32 too.",))
+    model.metadata_props.clear()
+    reference = Session(model)
     graph = model.graph
     fed = graph.inputs
-    inputs = tuple(_port(value, hints, options) for value in fed)
+    samples = (
+        matched(read_arrays(options.data), list(map(name_of, fed))) if options.data and is_npz(options.data) else {}
+    )
+    inputs = tuple(_port(value, hints, options, samples.get(name_of(value))) for value in fed)
+    require_input_size(inputs)
     dynamic = any(value.shape is not None and value.shape.is_dynamic() for value in fed)
     if options.dynamic and not dynamic:
         raise DeploykitError(f"{path} has fixed shapes, which --dynamic cannot undo.", "Export from the checkpoint.")
@@ -35,16 +53,6 @@ def load_onnx(path: Path, options: SourceOptions) -> Source:
     provenance.stamp(graph)
     raw = with_opset(files.from_proto(files.to_proto(model)), OPSET)
     return Source(raw, reference, inputs, hints, traced=False)
-
-
-def _require_fp32(model: ir.Model, path: Path) -> None:
-    values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
-    quantised = any(node.op_type == "DequantizeLinear" for node in model.graph)
-    if quantised or any(value.dtype == ir.DataType.FLOAT16 for value in values):
-        raise DeploykitError(
-            f"{path} is already {'quantised' if quantised else 'FP16'}.",
-            "Give the checkpoint, or an FP32 export of it.",
-        )
 
 
 def _recorded(metadata: dict[str, str]) -> Hints:
@@ -66,7 +74,7 @@ def _recorded(metadata: dict[str, str]) -> Hints:
     )
 
 
-def _port(value: ir.Value, hints: Hints, options: SourceOptions) -> Port:
+def _port(value: ir.Value, hints: Hints, options: SourceOptions, sample: Array | None) -> Port:
     declared = fixed_sizes(value)
     asked = dict(zip((2, 3), options.size or (), strict=False)) if len(declared) == 4 else {}
     asked |= {0: options.batch} if options.batch and declared else {}
@@ -76,8 +84,12 @@ def _port(value: ir.Value, hints: Hints, options: SourceOptions) -> Port:
             "Drop those options, or export from the checkpoint.",
         )
     defaults = {0: 1} | (dict(zip((2, 3), hints.size, strict=True)) if hints.size and len(declared) == 4 else {})
+    defaults |= {} if sample is None else dict(enumerate(sample.shape[1:], 1))
     shape = [size or asked.get(axis) or defaults.get(axis, 0) for axis, size in enumerate(declared)]
     if not all(shape) or value.dtype is None:
-        raise DeploykitError(f"The file's input {value.name} has the open shape {value.shape}.", "Give --imgsz.")
+        raise DeploykitError(
+            f"The file's input {value.name} has the open shape {value.shape}.",
+            "Give --imgsz, or samples with --data FILE.npz.",
+        )
     dynamic_axes = tuple(axis for axis, size in enumerate(declared) if size is None and options.dynamic)
     return Port(name=name_of(value), shape=tuple(shape), dtype=value.dtype.numpy().name, dynamic_axes=dynamic_axes)

@@ -1,11 +1,16 @@
 """What a model file turns into."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from deploykit.core.options import TaskName
+from deploykit.core import sizes
+from deploykit.core.errors import DeploykitError
+from deploykit.core.options import SourceOptions, TaskName
 from deploykit.core.signature import Port, Preprocessing
 from deploykit.core.target import Runner
 
@@ -25,6 +30,7 @@ class Hints:
     preprocessing: Preprocessing | None = None
     dataset: str | None = None
     score: float | None = None  # On that dataset and at that size, in points.
+    notes: tuple[str, ...] = ()  # What was assumed in loading it.
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,8 @@ class Source:
     inputs: tuple[Port, ...]
     hints: Hints
     traced: bool  # False when the reference is the raw graph itself.
+    name: str = ""
+    file: Path | None = None  # None for a module in memory.
 
 
 def as_pair(numbers: object) -> tuple[int, int] | None:
@@ -49,3 +57,13 @@ def as_names(names: object) -> tuple[str, ...]:
 
 def as_task(task: object) -> TaskName | None:
     return next((name for name in TaskName if name.value == task), None)
+
+
+def require_input_size(ports: Iterable[Port]) -> None:
+    values = sum(math.prod(port.shape) for port in ports)
+    sizes.require_at_most(sizes.INPUT_VALUES, values, "The number of input values", "Use a smaller --imgsz or --batch.")
+
+
+def require_no_arch(options: SourceOptions, holder: object) -> None:
+    if options.arch is not None:
+        raise DeploykitError(f"{holder} holds a whole network, so --arch has no use.", "Drop --arch.")

@@ -5,6 +5,7 @@ other class becomes an inert placeholder, and any other function is refused.
 """
 
 import importlib
+import inspect
 import pickle
 import sys
 import types
@@ -13,16 +14,19 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any, ClassVar
 
+import numpy as np
 import torch
 from torch import nn
 
 from deploykit.core.errors import DeploykitError
+from deploykit.sources.formats import require_checkpoint_size
+from deploykit.sources.user_code import SCRIPTS
 
 _CONSTRUCTORS = {
     "builtins": {"bytearray", "complex", "dict", "float", "frozenset", "int", "list", "range", "set", "slice", "tuple"},
     "collections": {"OrderedDict"},
     "_codecs": {"encode"},
-    "numpy": {"dtype", "ndarray"},
+    "numpy": {"dtype"},
     "numpy.core.multiarray": {"_reconstruct", "scalar"},
     "numpy._core.multiarray": {"_reconstruct", "scalar"},
     "torch": {"Size", "device"},
@@ -65,6 +69,14 @@ class Placeholder:
 
     def __call__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError(f"it calls a {self.stands_for} from the checkpoint, and only nn.Module objects are loaded")
+
+
+def is_layer(cls: object) -> bool:
+    """Some `nn.Module` classes are whole toolkits. Their `train` starts a training, and `eval()` would call it."""
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        return False
+    switch = list(inspect.signature(cls.train).parameters.values())[1:2]
+    return bool(switch) and (isinstance(switch[0].default, bool) or switch[0].default is switch[0].empty)
 
 
 def _refusal(what: str) -> DeploykitError:
@@ -120,7 +132,8 @@ class _Unpickler(pickle._Unpickler):
             return found
         is_activation = module in ("torch.nn.functional", "torch._C._nn") and name in _ACTIVATIONS
         is_torch_data = isinstance(found, torch.dtype) or (module, name) == ("torch._C", "_VariableFunctionsClass")
-        if is_activation or is_torch_data or (isinstance(found, type) and issubclass(found, nn.Module)):
+        # An array's class may be named but not called, since its constructor can turn bytes into pointers.
+        if is_activation or is_torch_data or is_layer(found) or found is np.ndarray:
             return found
         if isinstance(found, type):
             return self._placeholder(module, name, None)
@@ -128,6 +141,8 @@ class _Unpickler(pickle._Unpickler):
 
     @staticmethod
     def _import(module: str) -> types.ModuleType:
+        if module == "__main__" and SCRIPTS in sys.modules:
+            return sys.modules[SCRIPTS]
         if module in sys.modules:
             return sys.modules[module]
         parts = module.split(".")
@@ -162,8 +177,7 @@ class _Unpickler(pickle._Unpickler):
 
     def _allocate(self) -> None:
         arguments, cls = self.stack.pop(), self.stack.pop()
-        is_module = isinstance(cls, type) and issubclass(cls, nn.Module)
-        self.stack.append(object.__new__(cls) if is_module else self._call(cls, arguments))
+        self.stack.append(object.__new__(cls) if is_layer(cls) else self._call(cls, arguments))
 
     def _allocate_with_keywords(self) -> None:
         self.stack.pop()
@@ -194,8 +208,10 @@ _PICKLE_MODULE = types.SimpleNamespace(
 def load_as_data(path: Path) -> Any:
     try:
         with path.open("rb") as file:
+            members = zipfile.ZipFile(file).infolist() if file.read(2) == b"PK" else []
+            require_checkpoint_size(path, sum(member.file_size for member in members))
             # torch.load would hand a TorchScript archive to the JIT, past the unpickler.
-            if file.read(2) == b"PK" and any(n.endswith("/constants.pkl") for n in zipfile.ZipFile(file).namelist()):
+            if any(member.filename.endswith("/constants.pkl") for member in members):
                 raise DeploykitError(
                     f"{path} is a TorchScript program, not a checkpoint.", "Give the checkpoint that it was made from."
                 )

@@ -1,10 +1,11 @@
-"""Makes the folders named with `--code` importable, ahead of anything installed."""
+"""Makes the folders and scripts named with `--code` importable, ahead of anything installed."""
 
+import ast
 import importlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -12,15 +13,19 @@ from deploykit.core.errors import DeploykitError
 
 # Left to itself, Ultralytics installs packages and reaches for the network as it is imported.
 _OFFLINE = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+SCRIPTS = "deploykit_scripts"  # The module that stands for `__main__`.
 
 
 @contextmanager
-def importable(folders: Sequence[Path]) -> Iterator[None]:
+def importable(code: Sequence[Path]) -> Iterator[None]:
     """Afterwards the process imports what it did before, so two exports can use two forks of one package."""
+    scripts = [path for path in code if path.suffix == ".py" and path.is_file()]
+    folders = [path.parent if path in scripts else path for path in code]
     for folder in folders:
         if not folder.is_dir():
             raise DeploykitError(
-                f"--code {folder} is not a folder.", "Name the folder that holds the model's Python files."
+                f"--code {folder} is neither a folder nor a script.",
+                "Name the folder that holds the model's Python files.",
             )
     os.environ.update(_OFFLINE)
     entries = [entry for folder in folders for entry in folder.iterdir()]
@@ -33,11 +38,31 @@ def importable(folders: Sequence[Path]) -> Iterator[None]:
     sys.dont_write_bytecode |= bool(folders)  # The folders are the user's, and we only read them.
     importlib.invalidate_caches()
     try:
+        for script in scripts:
+            _define(script, sys.modules.setdefault(SCRIPTS, ModuleType(SCRIPTS)))
         yield
     finally:
-        _forget(provided)
+        _forget(provided | {SCRIPTS})
         sys.modules.update(shadowed)
         sys.path[:], sys.dont_write_bytecode = path, writes_no_bytecode
+
+
+def _define(script: Path, module: ModuleType) -> None:
+    """Runs a script's imports, definitions and plain constants, and none of what would start its training."""
+
+    def defines(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.Assign | ast.AnnAssign):
+            return not any(isinstance(node, ast.Call) for node in ast.walk(statement))
+        return isinstance(statement, ast.Import | ast.ImportFrom | ast.ClassDef | ast.FunctionDef)
+
+    try:
+        statements = ast.parse(script.read_bytes(), script).body
+    except SyntaxError as error:
+        raise DeploykitError(f"--code {script} is not valid Python: {error}.", "Name the training script.") from error
+    for statement in filter(defines, statements):
+        # One that needs something left out is left out too. If the model needs it, its forward says so.
+        with suppress(Exception):
+            exec(compile(ast.Module([statement], []), script, "exec"), vars(module))
 
 
 def _forget(packages: set[str]) -> dict[str, ModuleType]:

@@ -6,7 +6,7 @@ from typing import cast
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import Precision
-from deploykit.core.target import Backend, Dialect, TargetSpec
+from deploykit.core.target import Backend, Dialect, Int8Kernels, TargetSpec
 from deploykit.targets.costs import Roofline
 from deploykit.targets.jetson import board_target
 from deploykit.targets.tensorrt import operators
@@ -47,22 +47,37 @@ _JETPACK6 = TargetSpec(
     alignment=_ORIN.alignment,
     operators=operators.SINCE_8_6,
 )
+# Without VNNI, x86 adds each pair of products in 16 bits, and saturates. With 7-bit weights, no pair can.
+_CPU_INT8 = Int8Kernels(unsigned=True, dense_levels=63, shares=(0.98, *Int8Kernels.shares))
+_ONNXRUNTIME = TargetSpec(
+    name="onnxruntime",
+    backend="ort",
+    dialect=Dialect.PLAIN,
+    opset=17,
+    precisions=(Precision.FP32, Precision.INT8),
+    cost=_CPU,
+    alignment=_CPU.alignment,
+    operators=None,
+    int8=replace(_CPU_INT8, write_floats=False),
+)
 TARGETS = {
     target.name: target
     for target in (
         # TensorRT 8.5 fails on an INT8 depthwise convolution: NVIDIA/TensorRT#3385.
-        replace(_JETPACK6, name="jetpack5", operators=operators.SINCE_8_5, int8_depthwise=False),
+        replace(_JETPACK6, name="jetpack5", operators=operators.SINCE_8_5, int8=Int8Kernels(depthwise=False)),
         _JETPACK6,
         replace(_JETPACK6, name="jetpack7"),
         replace(_JETPACK6, name="tensorrt", dialect=Dialect.STRONG, opset=19),
+        _ONNXRUNTIME,
+        replace(_ONNXRUNTIME, name="openvino", backend="openvino", int8=_CPU_INT8),
+        # Its FP16 is weakly typed: weights are stored so, and a CPU that can computes so, but for the pinned layers.
         replace(
-            _JETPACK6,
-            name="onnxruntime",
-            precisions=(Precision.FP32,),
-            cost=_CPU,
-            alignment=_CPU.alignment,
-            operators=None,
-            backend="ort",
+            _ONNXRUNTIME,
+            name="ncnn",
+            backend="ncnn",
+            dialect=Dialect.WEAK,
+            precisions=(Precision.FP32, Precision.FP16),
+            plain_ends=True,
         ),
     )
 }

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from deploykit.core.errors import DeploykitError, listing
 from deploykit.core.options import Precision
+from deploykit.core.signature import Signature
 from deploykit.core.target import TargetSpec
 from deploykit.onnxkit.nodes import attribute, constant, operands, shape_of
 from deploykit.onnxkit.provenance import label
@@ -27,6 +28,17 @@ def require_precision(target: TargetSpec, precision: Precision) -> None:
         raise DeploykitError(
             f"The {target.name} target has no {precision}.",
             f"Choose {' or '.join(target.precisions)}, or another --target.",
+        )
+
+
+def require_ends(signature: Signature, target: TargetSpec) -> None:
+    plain = all(
+        port.shape[:1] == (1,) and port.dtype == "float32" and not port.dynamic_axes for port in signature.inputs
+    )
+    if target.plain_ends and (signature.top_k or not plain):
+        raise DeploykitError(
+            f"The {target.name} target takes one FP32 input of a fixed size at a time, and has no TopK.",
+            "Drop --batch, --dynamic, --raw-input and --top-k.",
         )
 
 
