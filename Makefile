@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 # Without its CUDA dependencies, which building an engine does not need.
 RTX := --no-deps tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings
 
-.PHONY: demo test lint test-portable acceptance
+.PHONY: demo test lint test-portable bench acceptance
 
 demo: .venv/installed
 	$(BIN)/deploykit export examples/best.pt --fp16-pconv
@@ -26,6 +26,9 @@ test-portable:
 	.venv-portable/bin/pip install --quiet -r requirements/portable.txt "numpy==1.26.*" "opencv-python-headless<4.12" onnxruntime pytest
 	.venv-portable/bin/pip install --quiet $(RTX) --editable .
 	.venv-portable/bin/pytest --noconftest tests/portable
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks compare
 
 acceptance: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(SECTIONS)

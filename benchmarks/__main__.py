@@ -6,13 +6,20 @@ import sys
 
 from benchmarks import common
 
-SECTIONS = ("main_job", "speed", "scaling", "int8", "zoo", "gate", "int8_peers", "tensorrt_names", "host", "docker")
+SECTIONS = (
+    *("main_job", "speed", "scaling", "int8", "zoo", "gate", "int8_peers"),
+    *("tensorrt_names", "docker", "host", "timing", "installing", "compare"),
+)
+WITHOUT_ASSETS = {"tensorrt_names", "docker", "installing", "compare"}
 
-os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
-if not common.MODELS.is_dir():
+# CI turns off OpenVINO's telemetry, and NNCF_CI that of NNCF.
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false", CI="true", NNCF_CI="1")
+os.environ["PYTHONPATH"] = os.pathsep.join([str(common.ROOT), str(common.MODELS)])  # Ultralytics has no --code.
+sections = sys.argv[1:] or SECTIONS
+if not common.MODELS.is_dir() and not WITHOUT_ASSETS.issuperset(sections):
     sys.exit(f"There are no shared models in {common.ASSETS}. Set DEPLOYKIT_ASSETS.")
 common.WORK.mkdir(parents=True, exist_ok=True)
-for section in sys.argv[1:] or SECTIONS:
+for section in sections:
     module = importlib.import_module(f"benchmarks.{section}")
     print(f"\n{module.__doc__}", flush=True)
     module.measure()

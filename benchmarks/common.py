@@ -19,7 +19,14 @@ ROOT = Path(__file__).resolve().parent.parent
 ASSETS = Path(os.environ.get("DEPLOYKIT_ASSETS", ROOT.parent / "shared")).resolve()
 MODELS, DATA, WORK = ASSETS / "models", ASSETS / "data", ROOT / "build" / "acceptance"
 DEMO = ROOT / "examples" / "best.pt"
+NO_SLOWER = 0.97
 misses = []
+_MEASURE = """
+import pathlib, resource, subprocess, sys
+code = subprocess.call(sys.argv[2:])
+pathlib.Path(sys.argv[1]).write_text(str(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
+sys.exit(code)
+"""
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ YOLO13, YOLO5 = Model("yolov13n_partial.onnx", "neu-det"), Model("yolov5n.onnx",
 PFLD = Model("pfld_ghostone.pth", "faces", ("--arch", "pfld_ghostone"))
 MOBILEONE, FASTERNET = _from_timm("mobileone_s0"), _from_timm("fasternet_t0")
 SHARED = (YOLO11, YOLO13, YOLO5, PFLD, MOBILEONE, FASTERNET)
+DEMO_MODEL = Model(str(DEMO), str(ROOT / "calibration" / "demo"))
 
 
 def _is_reference(path):
@@ -84,14 +92,18 @@ class Run:
         return Path(self.result["folder"], "model.onnx")
 
 
-def command(*arguments):
-    """deploykit in a process of its own, so that its time and peak memory are what a user sees."""
+def process(*arguments, python=None):
+    """Python in a process of its own, so that the time and the peak memory are what a user sees."""
     start = time.perf_counter()
-    words = [sys.executable, "-m", "deploykit", *map(str, arguments)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    return Run(os.waitstatus_to_exitcode(status), output, time.perf_counter() - start, usage.ru_maxrss / 1e6)
+    # Linux counts a parent's memory into its child's peak, so a small process stands between.
+    words = list(map(str, [sys.executable, "-c", _MEASURE, WORK / "peak", python or sys.executable, *arguments]))
+    with (WORK / "stderr.log").open("a") as log:
+        done = subprocess.run(words, stdout=subprocess.PIPE, stderr=log, text=True)
+    return Run(done.returncode, done.stdout, time.perf_counter() - start, int((WORK / "peak").read_text()) / 1e6)
+
+
+def command(*arguments):
+    return process("-m", "deploykit", *arguments)
 
 
 @cache

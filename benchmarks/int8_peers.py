@@ -1,11 +1,8 @@
 """INT8 beside the peers, in one run: TensorRT-RTX's plans, models that nothing was tuned on, and full INT8 share"""
 
 import math
-import shutil
-import subprocess
 from dataclasses import replace
 
-import numpy as np
 import onnx
 import timm
 import torch
@@ -14,6 +11,7 @@ from onnxruntime import quantization
 import deploykit
 from benchmarks import peers
 from benchmarks.common import DATA, DEMO, MOBILEONE, PFLD, ROOT, SHARED, WORK, judge, record
+from benchmarks.entries import MODELOPT, by_peer, calibration_files
 from benchmarks.int8 import error_of, int8, strongly_typed
 from deploykit.bundle.manifest import Role
 from deploykit.bundle.reading import Bundle
@@ -27,16 +25,6 @@ from deploykit.precision.lowering import lower
 from deploykit.targets import TARGETS
 from deploykit.tasks import task_for
 
-# ModelOpt replaces onnxruntime with the GPU build, so it has an environment of its own.
-MODELOPT = ROOT / ".venv-modelopt" / "bin" / "python"
-QUANTISE = """
-import sys, numpy
-from modelopt.onnx.quantization import quantize
-source, images, output = sys.argv[1:]
-data = numpy.load(images)
-quantize(source, calibration_data=data, calibration_method="max", calibration_eps=["cpu"], output_path=output)
-"""
-
 
 def _images(bundle, dataset):
     return choose_images(open_dataset(dataset), None, bundle.manifest.signature, seed=0, int8=True)
@@ -48,15 +36,11 @@ def _feeds(bundle, dataset, count):
 
 def _against_modelopt(model):
     """ModelOpt is given our graph where there are branches to merge, since it merges none itself."""
-    bundle, output = Bundle.open(int8(model).onnx.parent), WORK / f"{model.name}.modelopt.onnx"
-    np.save(
-        WORK / "images.npy",
-        np.concatenate([next(iter(each.values())) for each in _feeds(bundle, DATA / model.dataset, 4)]),
-    )
-    source = bundle.folder / "float.onnx" if model in (PFLD, MOBILEONE) else peers.simplified(model, "onnxslim")
-    source = shutil.copyfile(source, WORK / "given.onnx")  # It writes to its input.
-    subprocess.run([MODELOPT, "-c", QUANTISE, source, WORK / "images.npy", output], check=True, capture_output=True)
-    ours, theirs = judge().engine(strongly_typed(int8(model))), judge().engine(output)
+    source = int8(model).onnx.with_name("float.onnx") if model in (PFLD, MOBILEONE) else peers.slimmed(model)
+    images, nodes = calibration_files(model, source)
+    nodes.write_text("[]")  # Its own placement.
+    peer = by_peer(model, "ModelOpt", "max", "tensorrt", "int8", source, images, nodes, "fp16", python=MODELOPT)
+    ours, theirs = judge().engine(strongly_typed(int8(model))), judge().engine(peer.path)
     for figure in ("kernels", "megabytes"):
         record(f"{model.name}: ModelOpt's {figure}", theirs[figure])
         record("  ours", ours[figure], at_most=math.nextafter(theirs[figure], 0))

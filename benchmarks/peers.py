@@ -5,12 +5,11 @@ import sys
 from functools import cache
 
 import onnx
-import onnxsim
 import onnxslim
 import timm
 import torch
 
-from benchmarks.common import MODELS, WORK, YOLO11
+from benchmarks.common import MOBILEONE, MODELS, PFLD, WORK, YOLO11
 from deploykit.core.options import SourceOptions
 from deploykit.onnxkit import files
 from deploykit.sources import open_source
@@ -22,16 +21,15 @@ def traced(model):
     if model.file.endswith(".onnx"):
         return MODELS / model.file
     given = dict(zip(model.loading[::2], model.loading[1::2], strict=True))
-    options = SourceOptions(code=[MODELS], arch=given.get("--arch"), imgsz=given.get("--imgsz"))
+    options = SourceOptions(code=[MODELS] * MODELS.is_dir(), arch=given.get("--arch"), imgsz=given.get("--imgsz"))
     with open_source(MODELS / model.file, options) as source:
         (path := WORK / f"{model.name}.traced.onnx").write_bytes(files.to_bytes(source.raw))
     return path
 
 
 @cache
-def simplified(model, tool):
-    graph, path = onnx.load(traced(model)), WORK / f"{model.name}.{tool}.onnx"
-    onnx.save(onnxslim.slim(graph) if tool == "onnxslim" else onnxsim.simplify(graph)[0], path)
+def slimmed(model):
+    onnx.save(onnxslim.slim(onnx.load(traced(model))), path := WORK / f"{model.name}.onnxslim.onnx")
     return path
 
 
@@ -43,7 +41,9 @@ def by_ultralytics(size):
     return YOLO(shutil.copyfile(MODELS / YOLO11.file, WORK / f"ultralytics{size}.pt")).export(format="onnx", imgsz=size)
 
 
-def merged_by_timm(model):
+def merged_by_authors(model):
+    if model is not MOBILEONE:
+        return MODELS / "pfld_ghostone.published.onnx" if model is PFLD else None
     network, path = timm.create_model(model.name, num_classes=100), WORK / f"{model.name}.timm.onnx"
     network.load_state_dict(torch.load(MODELS / model.file))
     merged = timm.utils.reparameterize_model(network.eval())

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from deploykit.cli import app
 
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
 ROOT = Path(__file__).resolve().parent.parent
 ASSETS = Path(os.environ.get("DEPLOYKIT_ASSETS", ROOT.parent / "shared")).resolve()
 DEMO, DEMO_DATA = ROOT / "examples" / "best.pt", ROOT / "calibration" / "demo"

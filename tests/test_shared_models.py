@@ -1,6 +1,7 @@
 """One pass over real checkpoints. Their speed and their INT8 error are measured by `make acceptance`."""
 
 import re
+import shutil
 from pathlib import Path
 
 import faults
@@ -80,6 +81,20 @@ def test_mixed_int8_and_fp16_pass_and_build(assets, file):
     half = deploykit.export(assets / "models" / file, output="half", **options)
     assert (half.precision, half.parity.passed) == ("fp16", True)
     assert deploykit.build("half", compute_capability="8.6").engine_bytes > 1e6
+
+
+@pytest.mark.parametrize("file", [file for file in MODELS if "v13" not in file])
+def test_each_passes_on_the_three_cpu_runtimes(assets, file):
+    """On a few images: an exact graph shows a fault at once, and `make acceptance` scores the whole sets."""
+    data, _, options = MODELS[file]
+    Path("images").mkdir()
+    for image in sorted((assets / "data" / (data or "neu-det").partition("/")[0]).rglob("val/**/*.??g"))[::7][:8]:
+        shutil.copyfile(image, f"images/{image.parent.name}{image.name}")
+    for target, runtime in (("onnxruntime", "ONNX Runtime"), ("openvino", "OpenVINO"), ("ncnn", "NCNN")):
+        result = deploykit.export(
+            assets / "models" / file, code=assets / "models", target=target, data="images", **options
+        )
+        assert result.parity.verdict == f"verified on {runtime}"
 
 
 def test_pfld_merges_into_the_published_model(assets):

@@ -1,6 +1,5 @@
 """Ultralytics' own heads, with random weights, and its loader reading our file."""
 
-import os
 from functools import partial
 
 import cv2
@@ -11,6 +10,7 @@ from conftest import DEMO_DATA
 
 import deploykit
 from deploykit.core.signature import Port, Preprocessing
+from deploykit.data.batches import probe
 from deploykit.data.preprocess import to_input
 
 IMAGES = sorted((DEMO_DATA / "images" / "val").iterdir())[:8]
@@ -19,7 +19,6 @@ FRAME = cv2.resize(cv2.imread(str(IMAGES[0])), (320, 240))
 
 @pytest.fixture(scope="module")
 def ultralytics():
-    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
     return pytest.importorskip("ultralytics")
 
 
@@ -39,8 +38,8 @@ def lively(network, images):
 def test_each_task_exports_and_agrees_with_its_own_predictor(ultralytics, family, suffix):
     wanted, conf = untrained(ultralytics, f"{family}{suffix}")
     result = deploykit.export("best.pt", target="onnxruntime", conf=conf)
-    found = deploykit.load(result.folder)(cv2.imread(str(IMAGES[0])) if suffix == "-cls" else FRAME)
     assert result.parity.passed
+    found = deploykit.load(result.folder)(wanted.orig_img)
     assert_same(found, wanted)
     # Their loader reads the task, the names and the keypoints' shape from our file.
     (again,) = ultralytics.YOLO(result.folder / "model.onnx").predict(wanted.orig_img, conf=conf, verbose=False)
@@ -53,11 +52,12 @@ def untrained(ultralytics, name):
     if name.startswith("yolo26") and model.task != "classify":
         model.model.end2end = True
     port, how = Port(name="images", shape=(1, 3, 160, 160)), Preprocessing(resize="letterbox")
-    images = torch.tensor(to_input([FRAME, *(cv2.imread(str(file)) for file in IMAGES)], port, how)[0])
+    real = to_input([FRAME, *(cv2.imread(str(file)) for file in IMAGES)], port, how)[0]
+    images = torch.tensor(np.concatenate([real, *(probe([port], how, seed).feeds["images"] for seed in range(4))]))
     network = lively(model.model, images).half()
     torch.save({"model": network, "train_args": {"imgsz": 160, "task": model.task}}, "best.pt")
     frame = cv2.imread(str(IMAGES[0])) if model.task == "classify" else FRAME
-    predict = partial(ultralytics.YOLO("best.pt").predict, frame, rect=False, verbose=False)
+    predict = partial(ultralytics.YOLO("best.pt").predict, frame, rect=False, nms=False, verbose=False)
     if model.task == "classify":
         return predict()[0], 0.25
     (everything,) = predict(conf=1e-6)
@@ -81,9 +81,11 @@ def assert_same(found, wanted):
     if wanted.keypoints is not None:
         np.testing.assert_allclose(found.keypoints.clip(0, (320, 240, 1)), wanted.keypoints.data, atol=0.1)
     if wanted.masks is not None:  # Theirs are in the input's pixels: half the size, below 20 rows of border.
-        ours = np.stack([cv2.resize(found.mask(index) * 1.0, (160, 120)) > 0.5 for index in kept])
-        theirs = wanted.masks.data[:, 20:140].numpy() > 0
-        assert (ours & theirs).sum() > 0.85 * (ours | theirs).sum()
+        for index, theirs in zip(kept, wanted.masks.data[:, 20:140].numpy() > 0, strict=True):
+            left, top, right, bottom = (found.boxes[index] / 2).astype(int)
+            ours = cv2.resize(found.mask(index) * 1.0, (160, 120)) > 0.5
+            differing = (ours != theirs)[top + 1 : bottom, left + 1 : right]  # Each rounds the box in its own way.
+            assert differing.sum() <= 0.03 * differing.size + 1
 
 
 def test_its_predictor_finds_the_demos_defects_in_our_file(ultralytics, bundle):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import re
 import shutil
 import subprocess
 import tempfile
@@ -20,7 +21,15 @@ from deploykit.core.record import Array, Tensors
 from deploykit.core.results import Verdict
 from deploykit.core.target import Runtime
 from deploykit.onnxkit import files
-from deploykit.onnxkit.nodes import name_of, shape_of
+from deploykit.onnxkit.nodes import (
+    add_constant,
+    attribute,
+    constant,
+    drop_unused_constants,
+    name_of,
+    operands,
+    shape_of,
+)
 
 _PARAM, _BIN = "model_ncnn_model/model.ncnn.param", "model_ncnn_model/model.ncnn.bin"
 _INSTALL, _OTHER_TARGET = (
@@ -28,6 +37,7 @@ _INSTALL, _OTHER_TARGET = (
     "Replace that in the model's code, or choose another --target.",
 )
 _LEARNED = ("Convolution", "Deconvolution", "InnerProduct", "Gemm", "MatMul")
+_KEEPS_BATCH = "_with_batch"  # Ends the name of such an input's layer.
 _NO_FP16 = "31=3"  # A layer's mask of features to leave off: FP16 arithmetic, and FP16 storage.
 
 
@@ -45,7 +55,7 @@ def convert(model: ir.Model) -> dict[str, bytes]:
     if not (pnnx := package and package.origin and shutil.which("pnnx", path=Path(package.origin).parent)):
         raise DeploykitError("pnnx is not installed.", _INSTALL)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model.onnx").write_bytes(files.to_bytes(model))
+        Path(folder, "model.onnx").write_bytes(files.to_bytes(_for_pnnx(model)))
         command = [pnnx, "model.onnx", f"fp16={int(_is_fp16(model))}"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         param, weights = (Path(folder, Path(name).name) for name in (_PARAM, _BIN))
@@ -55,8 +65,23 @@ def convert(model: ir.Model) -> dict[str, bytes]:
         layers = [line.split() for line in lines]
         if unknown := sorted({kind for kind, *_ in layers if _ncnn().layer_to_index(kind) < 0}):
             raise DeploykitError(f"NCNN has no layer for {listing(unknown)}.", _OTHER_TARGET)
+        # pnnx drops an input's batch axis only where a layer shows it to be one. Its example script says where.
+        batched = re.findall(r"Mat\((in\d+)\.numpy\(\)(?!, batch_index=0)", Path(folder, "model_ncnn.py").read_text())
+        for layer in layers:
+            layer[1] += _KEEPS_BATCH if layer[1] in batched else ""
         _keep_in_fp32(layers, everything=not _is_fp16(model))
         return {_PARAM: "\n".join([magic, counts, *map(" ".join, layers), ""]).encode(), _BIN: weights.read_bytes()}
+
+
+def _for_pnnx(model: ir.Model) -> ir.Model:
+    """pnnx takes a sum along one axis for a sum of everything. With the batch as a second axis, it gets it right."""
+    model = model.clone()
+    for node in model.graph:
+        axes = constant(node, 1) if node.op_type == "ReduceSum" and attribute(node, "keepdims", 1) else None
+        if axes is not None and axes.size == 1 and axes.item() and shape_of(operands(node)[0])[:1] == (1,):
+            node.replace_input_with(1, add_constant(model.graph, np.array([0, axes.item()]), f"{node.name}/axes"))
+    drop_unused_constants(model.graph)
+    return model
 
 
 def _keep_in_fp32(layers: list[list[str]], *, everything: bool) -> None:
@@ -82,7 +107,10 @@ class _Ncnn(Runtime):
     def __init__(self, model: ir.Model, converted: Mapping[str, bytes], threads: int | None) -> None:
         self._ncnn = _ncnn()
         self._net, self.name = self._ncnn.Net(), f"NCNN {self._ncnn.__version__}, CPU"
-        self._inputs = [name_of(value) for value in model.graph.inputs]
+        self._rows: dict[str, slice | int] = {
+            name_of(value): slice(None) if f" in{index}{_KEEPS_BATCH} ".encode() in converted[_PARAM] else 0
+            for index, value in enumerate(model.graph.inputs)
+        }
         self._outputs = {name_of(value): shape_of(value) for value in model.graph.outputs}
         options = self._net.opt
         options.use_vulkan_compute = options.use_bf16_storage = False
@@ -93,8 +121,7 @@ class _Ncnn(Runtime):
                 raise DeploykitError("NCNN cannot load the model.", "Install the ncnn of the same date as pnnx.")
 
     def __call__(self, feeds: Tensors, /) -> Tensors:
-        # NCNN has no batch axis, and does not keep alive the arrays that it is given.
-        arrays = [np.ascontiguousarray(feeds[name][0], np.float32) for name in self._inputs]
+        arrays = [np.ascontiguousarray(feeds[name][rows], np.float32) for name, rows in self._rows.items()]
         with self._net.create_extractor() as extractor:
             for index, array in enumerate(arrays):
                 extractor.input(f"in{index}", self._ncnn.Mat(array).clone())  # A copy has the alignment that it needs.

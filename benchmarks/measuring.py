@@ -1,0 +1,89 @@
+"""An entry on its real runtime: how far it strays from the float model, and how long it takes on one thread."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from deploykit.bundle.manifest import Role
+from deploykit.core.options import Limits, Precision, TaskName
+from deploykit.core.parallel import ordered_map
+from deploykit.core.plan import Plan
+from deploykit.onnxkit import files
+from deploykit.onnxkit.session import OrtRuntime, Session, session_options
+from deploykit.parity.accuracy import accuracy_measures, paired_accuracy
+from deploykit.pipeline.compiling import compiled
+from deploykit.precision.audit import precision_of
+from deploykit.targets import TARGETS, backend_of
+from deploykit.tasks import task_for
+from deploykit.tasks.mean_ap import MeanAp
+
+RUNS, _SECONDS_EACH, _FEWEST_CALLS = 5, 0.2, 6
+_FILES = {
+    "openvino": {"model_openvino_model/model.xml": "*.xml", "model_openvino_model/model.bin": "*.bin"},
+    "ncnn": {"model_ncnn_model/model.ncnn.param": "*.ncnn.param", "model_ncnn_model/model.ncnn.bin": "*.ncnn.bin"},
+}
+
+
+def files_of(entry):
+    patterns = _FILES.get(entry.runtime)
+    return {name: next(entry.path.glob(each)) for name, each in patterns.items()} if patterns else {"": entry.path}
+
+
+def runner(entry, bundle):
+    """From the one input to the one output. Every tool's file goes through the same loader."""
+    graph = bundle.graph(Role.MODEL) if entry.runtime in _FILES else files.load(entry.path)
+    if entry.runtime == "onnxruntime":
+        runtime = OrtRuntime(onnx.load(entry.path), session_options(1))
+    elif entry.runtime == "tensorrt":  # A file that is FP32 is narrowed, and any other is built as it is.
+        plan = Plan(Precision(entry.precision) if precision_of(graph) is Precision.FP32 else Precision.FP32)
+        runtime = compiled(graph, plan, TARGETS["tensorrt"], [], None)
+    else:
+        converted = {name: path.read_bytes() for name, path in files_of(entry).items()}
+        runtime = backend_of(TARGETS[entry.runtime]).load(graph, converted, 1)
+    return lambda values: next(iter(runtime({graph.graph.inputs[0].name: values}).values()))
+
+
+@dataclass(frozen=True)
+class Quality:
+    error: float
+    score: float | None
+    within_budget: bool
+
+
+class Judge:
+    def __init__(self, bundle, images):
+        self.task = task_for(bundle.manifest.signature, bundle.manifest.conf)
+        batches, session = list(images.judge), Session(bundle.graph(Role.FLOAT), pooled=True)
+        self.inputs = [next(iter(batch.feeds.values())) for batch in batches]
+        self._labels = [label for batch in batches for label in batch.labels]
+        self._reference = list(ordered_map(lambda batch: self.task.decode(session(batch.feeds), 0), batches))
+
+    def __call__(self, run):
+        """The budget is the task's metric where there are labels, which is kinder to a peer than the whole gate."""
+        task, name = self.task, self.task.signature.outputs[0].name
+        decoded = list(ordered_map(lambda values: task.decode({name: run(values)}, 0), self.inputs))
+        measures, score = task.agreement(self._reference, decoded), None
+        error = 100 * measures[0].value
+        if task.signature.task is TaskName.DETECT:
+            truth = [rows[rows[:, 4] >= task.conf][:, [5, 0, 1, 2, 3]] for rows in self._reference]
+            error = 100 - MeanAp(decoded, truth)(np.ones(len(truth)))
+        if self._labels:
+            accuracy = paired_accuracy(task, self._reference, decoded, self._labels, Limits())
+            measures, score = accuracy_measures(task, accuracy, Limits()), accuracy.exported
+        return Quality(error, score, all(each.value <= each.limit for each in measures))
+
+
+def milliseconds(runners, values):
+    """For each runner, one figure from each of the runs. They take turns, so that a busy spell slows all alike."""
+
+    def fast_call(run):
+        spent = []
+        while len(spent) < _FEWEST_CALLS or sum(spent) < _SECONDS_EACH:
+            start = time.perf_counter()
+            run(values)
+            spent.append(time.perf_counter() - start)
+        return 1e3 * np.percentile(spent, 20)
+
+    return np.array([[fast_call(run) for run in runners] for _ in range(RUNS)]).T
