@@ -76,6 +76,7 @@ class Int8Kernels:
     dense_levels: int = 127  # The largest weight in a convolution that sums over channels.
     write_floats: bool = True  # If not, a convolution is INT8 only when Q/DQ follows it at once.
     depthwise: bool = True
+    opset: int | None = None  # If not the target's own.
     # The shares of the work to keep in INT8. Each is tried only if the one before it misses the budget.
     shares: tuple[float, ...] = (0.9, 0.8, 0.65, 0.45, 0.25)
 

@@ -41,6 +41,8 @@ from deploykit.tasks import task_for
 from deploykit.tasks.base import Task
 from deploykit.tuning import Stopwatch
 
+_TRIAL_MARGIN = 0.85  # A plan that only just passes on these images would fail as often as not on others.
+
 
 def export(model: Model, options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
     target = target_named(options.target)
@@ -152,6 +154,7 @@ class _Export:
             graph = lower(model, plan, self.target)
             runtime = on_target(self.target, graph, self._converted(graph))
             trial = delivered("a trial", graph, self.task, self.options.limits, runtime).comparison
+            trial.slack = _TRIAL_MARGIN
             trial.over(expected(reference, self.progress.track(search, "Trying the plan", len(search))))
             return all(check.passed for check in trial.checks())
 

@@ -37,6 +37,9 @@ def apply(model: ir.Model, plan: Plan) -> ir.Model:
             continue
         source = operands(maker)[0] if maker and maker.name in plan.saturated else value
         nodes = _quantise(graph, source, np.array(plan.scales[name]), plan.zeros.get(name))
+        if name in plan.written and len(uses) > 1 and int8.isdisjoint(node.name for node, _ in uses):
+            # ONNX Runtime gives each reader a DQ of its own, and would then not know a GELU or a SiLU.
+            nodes.append(new_node("Identity", nodes[-1].outputs, f"{name}/shared", ir.DataType.FLOAT))
         if uses:
             graph.insert_before(min((node for node, _ in uses), key=order.__getitem__), nodes)
         else:
@@ -94,7 +97,8 @@ def _dequantise(graph: ir.Graph, integers: ir.Value, steps: Array) -> ir.Node:
 
 
 def lower(model: ir.Model, plan: Plan, target: TargetSpec) -> ir.Model:
-    lowered = with_opset(apply(model, plan), target.opset)
+    opset = target.int8.opset if plan.precision is Precision.INT8 else None
+    lowered = with_opset(apply(model, plan), opset or target.opset)
     lowered.metadata_props[PRECISION_KEY] = plan.precision.value
     if target.dialect is Dialect.WEAK:
         computes_floats = {node.name for node in lowered.graph if node.outputs[0].dtype == half.FLOAT}

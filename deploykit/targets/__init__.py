@@ -58,7 +58,7 @@ _ONNXRUNTIME = TargetSpec(
     cost=_CPU,
     alignment=_CPU.alignment,
     operators=None,
-    int8=replace(_CPU_INT8, write_floats=False),
+    int8=replace(_CPU_INT8, write_floats=False, opset=20),  # Before 20, it does not fuse a GELU after a DQ.
 )
 TARGETS = {
     target.name: target
