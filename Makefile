@@ -19,13 +19,16 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/hadolint Dockerfile.jetson
 
-# What JetPack 6 has: Python 3.10, numpy 1.26 and no PyTorch.
+# What JetPack 6 has: Python 3.10, numpy 1.26 and no PyTorch. It tests the wheel, and not the checkout.
 PYTHON310 ?= python3.10
+PORTABLE := .venv-portable/bin
 test-portable:
-	$(PYTHON310) -m venv .venv-portable
-	.venv-portable/bin/pip install --quiet -r requirements/portable.txt "numpy==1.26.*" "opencv-python-headless<4.12" onnxruntime pytest
-	.venv-portable/bin/pip install --quiet $(RTX) --editable .
-	.venv-portable/bin/pytest --noconftest tests/portable
+	$(PYTHON310) -m venv --clear .venv-portable
+	rm -rf dist build/lib
+	$(PORTABLE)/pip wheel --quiet --no-deps --wheel-dir dist .
+	$(PORTABLE)/pip install --quiet -r requirements/portable.txt -r requirements/container.txt pytest
+	$(PORTABLE)/pip install --quiet $(RTX) dist/*.whl
+	$(PORTABLE)/pytest --noconftest tests/portable
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks compare

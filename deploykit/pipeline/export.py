@@ -1,6 +1,6 @@
 """From a checkpoint to a bundle."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import chain
@@ -21,6 +21,7 @@ from deploykit.data.batches import one_of_each_shape, probes
 from deploykit.onnxkit.session import Session, annotate_shapes
 from deploykit.onnxkit.work import size_of
 from deploykit.parity.comparison import Expected
+from deploykit.pipeline import promises
 from deploykit.pipeline.build import build, can_build_here, request_for
 from deploykit.pipeline.compiling import compiler_for
 from deploykit.pipeline.ends import with_ends
@@ -109,8 +110,8 @@ class _Export:
 
         converted = self._converted(deployed)
         gate = self._gate(float_model, plan, deployed, on_target(self.target, deployed, converted))
-        promises = self._promises(deployed, rewrites, kept, within_budget=within_budget)
-        parity = gate.run(self._cases(), [*promises, *self._kernel_checks(deployed, converted)])
+        checks = [*self._promises(deployed, converted, rewrites.blocks)]
+        parity = gate.run(self._cases(), checks if within_budget else [*checks, promises.missed_budget(self.target)])
         result = ExportResult(
             source=self.subject.source.name,
             folder=self.folder if parity.passed else writing.failure_folder(self.folder),
@@ -165,19 +166,6 @@ class _Export:
         converted = {} if self.target.builds_engine else backend_of(self.target).convert(deployed)
         return converted | metadata.beside(converted, self.subject.signature)
 
-    def _kernel_checks(self, deployed: ir.Model, converted: dict[str, bytes]) -> Iterator[Check]:
-        """A runtime that finds no INT8 kernel for a layer runs it in float: slower than FP32, and without a word."""
-        if self.precision is Precision.INT8 and not self.target.builds_engine and not self.subject.quantised:
-            feeds = one_of_each_shape(self.subject.signature)[0]
-            ran = backend_of(self.target).int8_convolutions(deployed, converted, feeds)
-            yield Check(
-                subject=f"the profile of {self.target.name}",
-                name="the number of INT8 convolutions that ran in float",
-                value=sum(map(audit.is_int8, deployed.graph)) - ran,
-                limit=0,
-                remedy="This CPU or this version has no INT8 kernel for them. Use --keep-float, or --precision fp32.",
-            )
-
     def _gate(self, float_model: ir.Model, plan: Plan, deployed: ir.Model, runtime: Runtime | None) -> Gate:
         source, task = self.subject.source, self.task
         remedy = "The forward does something that a trace cannot record, such as branching on a tensor's values."
@@ -195,22 +183,12 @@ class _Export:
         )
         return expected(self.subject.source.reference, chain(probes(self.subject.signature, self.options.seed), judged))
 
-    def _promises(
-        self, deployed: ir.Model, rewrites: Rewrites, kept: list[Block], *, within_budget: bool
-    ) -> Iterator[Check]:
-        ours_for_tensorrt = self.target.builds_engine and not self.subject.quantised
-        broken = audit.violations(deployed.graph, self.target) if ours_for_tensorrt else []
-        if self.options.fp16_pconv:
-            broken += [
-                f"{each.name}: INT8 reaches it" for each in rewrites.blocks if each.convolutions and each not in kept
-            ]
-        name = "the number of broken placement rules"
-        yield Check(subject=writing.MODEL, name=name, value=len(broken), limit=0, remedy=listing(broken, 3))
-        if not within_budget:
-            shares = self.target.int8.shares
-            name = f"the number of plans that miss the budget, down to {shares[-1]:.0%} of the work in INT8,"
-            remedy = f"INT8 does not suit this model. Use --precision {self.target.precisions[0]}."
-            yield Check(subject="the search", name=name, value=len(shares), limit=len(shares) - 1, remedy=remedy)
+    def _promises(self, deployed: ir.Model, converted: dict[str, bytes], blocks: Sequence[Block]) -> Iterator[Check]:
+        if self.subject.quantised:  # Its Q/DQ is its maker's.
+            return
+        yield promises.placement(deployed, self.target, blocks if self.options.fp16_pconv else ())
+        if self.precision is Precision.INT8 and not self.target.builds_engine:
+            yield promises.int8_kernels(deployed, converted, self.target, one_of_each_shape(self.subject.signature)[0])
 
     def _notes(self, rewrites: Rewrites) -> Iterator[str]:
         if self.options.fp16_pconv and not rewrites.blocks:

@@ -15,8 +15,9 @@ from deploykit.core.signature import Preprocessing
 from deploykit.sources import architectures
 from deploykit.sources.formats import Format, format_of
 from deploykit.sources.missing_classes import require_classes
+from deploykit.sources.running import tensors_in
 from deploykit.sources.source import Hints, Source, as_names, as_pair, as_task, require_no_arch
-from deploykit.sources.tracing import tensors_in, trace
+from deploykit.sources.tracing import trace
 from deploykit.sources.unpickling import Placeholder, is_layer, load_as_data
 
 # In order of preference: training evaluates the averaged weights, where it keeps them.

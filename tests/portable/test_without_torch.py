@@ -1,5 +1,6 @@
 """What a Jetson does. `make test-portable` runs this on Python 3.10 with numpy 1.26, and no PyTorch installed."""
 
+import importlib.util
 import json
 import shutil
 import subprocess
@@ -10,12 +11,14 @@ import pytest
 
 HERE = Path(__file__).resolve().parent
 IMAGES = HERE.parent.parent / "calibration" / "demo" / "images" / "val"
-# Importing PyTorch fails, even where it is installed.
+# `-I` keeps the checkout off the path. Importing PyTorch fails, even where it is installed.
 MAIN = "import sys; sys.modules['torch'] = None; from deploykit.cli import main; main()"
 
 
 def run(*arguments):
-    done = subprocess.run([sys.executable, "-c", MAIN, *map(str, arguments), "--json"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-I", "-c", MAIN, *map(str, arguments), "--json"], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout)
 
@@ -51,3 +54,10 @@ def test_a_copied_bundle_predicts_and_is_timed(released, tmp_path):
 
 def test_doctor_finds_the_machine_ready():
     assert run("doctor")["passed"]
+
+
+def test_every_file_of_the_package_is_installed():
+    source, installed = HERE.parent.parent / "deploykit", Path(importlib.util.find_spec("deploykit").origin).parent
+    files = {path.relative_to(source) for path in source.rglob("*.*") if path.suffix != ".pyc"}
+    assert Path("py.typed") in files
+    assert [file for file in files if not (installed / file).exists()] == []
