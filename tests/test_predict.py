@@ -34,6 +34,16 @@ def test_boxes_are_in_the_images_own_pixels(plain):
         assert np.abs(centres[found.classes == label] - (960 * x, 960 * y)).max(1).min() < 12
 
 
+def test_a_frame_leaves_nothing_behind_for_the_next(plain):
+    predictor, rng = deploykit.load(plain), np.random.default_rng(0)
+    for height, width in ((160, 160), (270, 480), (800, 400), (800, 400), (180, 320)):
+        frame, scale = rng.integers(256, size=(height, width, 3), dtype=np.uint8), 160 / max(height, width)
+        shrunk = cv2.resize(frame, None, fx=scale, fy=scale)[..., ::-1]
+        border = [((160 - side) // 2,) * 2 for side in shrunk.shape[:2]]
+        wanted = np.pad(shrunk, [*border, (0, 0)], constant_values=114).transpose(2, 0, 1) / 255
+        np.testing.assert_allclose(predictor.prepare([frame]).feeds["images"][0], wanted, atol=1e-6)
+
+
 def test_the_cpu_says_that_it_stands_in(bundle):
     with pytest.warns(UserWarning, match="no NVIDIA GPU"):
         assert len(deploykit.load(bundle)(IMAGE))

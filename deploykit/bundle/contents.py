@@ -1,6 +1,7 @@
 """How plans and samples are stored: as JSON and `.npz`, which hold data and never code."""
 
 import io
+import zipfile
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +28,10 @@ class _StoredPlan(Record):
 def _pack(sections: Mapping[str, Mapping[str, Array]]) -> bytes:
     buffer = io.BytesIO()
     arrays = {f"{section}:{name}": array for section, named in sections.items() for name, array in named.items()}
-    np.savez_compressed(buffer, **arrays)  # type: ignore[arg-type]
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:  # numpy's own level is slow.
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
     return buffer.getvalue()
 
 

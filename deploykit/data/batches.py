@@ -114,8 +114,10 @@ def probe(inputs: Sequence[Port], how: Preprocessing | None, seed: int) -> Batch
 
 
 def probes(signature: Signature, seed: int = 0) -> list[Batch]:
-    """Two inputs. The second has another shape, where the model is dynamic."""
-    shapes = (signature.inputs, [port.grown(signature.stride) for port in signature.inputs])
+    """At least two inputs. Where the model is dynamic, the second batch has another shape."""
+    first, grown = signature.inputs[0], [port.grown(signature.stride) for port in signature.inputs]
+    has_two = first.is_image and first.shape[0] > 1 and grown == list(signature.inputs)
+    shapes = [signature.inputs] if has_two else [signature.inputs, grown]
     return [probe(ports, signature.preprocessing, 2 * seed + index) for index, ports in enumerate(shapes)]
 
 

@@ -1,6 +1,7 @@
 """From an image file to the numbers that a model reads."""
 
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,36 +36,54 @@ def read_image(path: str) -> Array | None:
         return None
 
 
-def to_input(images: Sequence[Array], port: Port, how: Preprocessing) -> tuple[Array, list[Placement]]:
-    """BGR images of any size, as one batch. Only the pixels that show are converted; the border is filled."""
-    batch, placements = np.empty((len(images), *port.shape[1:]), np.uint8 if port.takes_frames else np.float32), []
-    for image, slot in zip(images, batch, strict=True):
-        placements.append(placement := _placed(image.shape, port.size, how))
-        left, top, width, height = placement
-        pixels = image if image.shape[:2] == (height, width) else cv2.resize(image, (width, height))
-        pixels = pixels[max(-top, 0) :, max(-left, 0) :][: port.size[0], : port.size[1]]
-        top, left = max(top, 0), max(left, 0)
-        bottom, right = top + pixels.shape[0], left + pixels.shape[1]
-        planes = slot.transpose(2, 0, 1) if port.takes_frames else slot
-        gains, offsets = _scaling(port, how)
-        for border in (planes[:, :top], planes[:, bottom:], planes[:, :, :left], planes[:, :, right:]):
-            border[:] = (LETTERBOX_GREY * gains + offsets)[:, None, None]
-        if port.channels == 1:
+class Canvas:
+    """One batch of input, written again for each new one. A camera's frames all leave the same border, so it stays."""
+
+    def __init__(self, port: Port, how: Preprocessing, rows: int) -> None:
+        self._port, self._how, self._scaling = port, how, _scaling(port, how)
+        self.values: Array = np.zeros((rows, *port.shape[1:]), np.uint8 if port.takes_frames else np.float32)
+        self._placements: list[Placement | None] = [None] * rows
+
+    def write(self, row: int, image: Array) -> Placement:
+        """A BGR image of any size."""
+        slot, frames, (rows, columns) = self.values[row], self._port.takes_frames, self._port.size
+        left, top, width, height = placement = _placed(image.shape, (rows, columns), self._how)
+        if placement != self._placements[row] and (height < rows or width < columns):
+            for plane, (gain, offset) in zip(slot.transpose(2, 0, 1) if frames else slot, self._scaling, strict=True):
+                plane.fill(LETTERBOX_GREY if frames else LETTERBOX_GREY * gain + offset)
+        self._placements[row] = placement
+        pixels = _resized(image, height, width)[max(-top, 0) :, max(-left, 0) :][:rows, :columns]
+        if self._port.channels == 1:
             pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)[..., None]
-        if port.takes_frames:
-            slot[top:bottom, left:right] = pixels if how.bgr else pixels[..., ::-1]
-            continue
-        sources = cv2.split(pixels)[:: 1 if how.bgr else -1]
-        for source, plane, gain, offset in zip(sources, planes, gains, offsets, strict=True):
-            # The one OpenCV call that widens, scales and shifts in a single pass.
-            cv2.addWeighted(source, gain, source, 0, offset, plane[top:bottom, left:right], cv2.CV_32F)
-    return batch.astype(port.dtype, copy=False), placements
+        shown = np.s_[max(top, 0) : max(top, 0) + pixels.shape[0], max(left, 0) : max(left, 0) + pixels.shape[1]]
+        order = 1 if self._how.bgr else -1
+        if frames:
+            slot[shown] = pixels[..., ::order]
+        else:
+            for source, plane, (gain, offset) in zip(cv2.split(pixels)[::order], slot, self._scaling, strict=True):
+                # The one OpenCV call that widens, scales and shifts in a single pass.
+                cv2.addWeighted(source, gain, source, 0, offset, plane[shown], cv2.CV_32F)
+        return placement
+
+
+def to_input(images: Sequence[Array], port: Port, how: Preprocessing) -> tuple[Array, list[Placement]]:
+    canvas = Canvas(port, how, len(images))
+    placements = [canvas.write(row, image) for row, image in enumerate(images)]
+    return canvas.values.astype(port.dtype, copy=False), placements
+
+
+def _resized(image: Array, height: int, width: int) -> Array:
+    """Bilinear. At an odd whole ratio, as from 1080p to 640, each sample falls on one pixel and needs no blending."""
+    ratio = image.shape[0] // height
+    if ratio % 2 == 0 or image.shape[:2] != (ratio * height, ratio * width):
+        return cv2.resize(image, (width, height))
+    return image if ratio == 1 else cv2.resize(image, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
 
 
 def to_image(row: Array, port: Port, how: Preprocessing) -> Array:
     """One row of an input, back to BGR bytes."""
-    gains, offsets = _scaling(port, how)
-    pixels = ((row if port.takes_frames else row.transpose(1, 2, 0)) - offsets) / gains
+    gains, offsets = np.transpose(_scaling(port, how))
+    pixels = row if port.takes_frames else (row.transpose(1, 2, 0) - offsets) / gains
     pixels = np.broadcast_to(pixels if how.bgr else pixels[..., ::-1], (*port.size, 3))
     return np.asarray(pixels.round().clip(0, 255), np.uint8, order="C")
 
@@ -89,7 +108,7 @@ def _placed(shape: tuple[int, ...], size: tuple[int, int], how: Preprocessing) -
     return Placement((width - columns) // 2, (height - rows) // 2, columns, rows)
 
 
-def _scaling(port: Port, how: Preprocessing) -> tuple[Array, Array]:
+def _scaling(port: Port, how: Preprocessing) -> list[tuple[float, float]]:
     """For each of the model's channels, the factor and the offset that turn a byte into its value."""
-    ones = np.ones(port.channels)
-    return (ones, 0 * ones) if port.takes_frames else (ones / 255 / how.std, -ones * how.mean / how.std)
+    pairs = zip(range(port.channels), cycle(how.mean), cycle(how.std))
+    return [(1 / 255 / std, -mean / std) for _, mean, std in pairs]

@@ -1,7 +1,6 @@
 """Constant folding and general clean-up, by onnxsim."""
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxsim
 from onnx_ir.passes import common
@@ -10,7 +9,7 @@ from deploykit.core.record import Tensors
 from deploykit.onnxkit import files, provenance
 from deploykit.onnxkit.activations import mark_activations
 from deploykit.onnxkit.nodes import add_constant, constant, operands, variables
-from deploykit.onnxkit.session import annotate_shapes
+from deploykit.onnxkit.shapes import annotate_shapes
 
 # Merging layers is left to our own rules, which work in float64 and keep track of names and origins.
 _SKIPPED = [
@@ -30,14 +29,13 @@ def tidied(model: ir.Model, feeds: Tensors) -> ir.Model:
     """A copy in which every constant is an initializer, and every tensor has the shape that `feeds` gives it."""
     copy = model.clone()
     _gather_constants(copy)
-    return _prepared(files.to_proto(copy), model, feeds)
+    return _prepared(copy, model, feeds)
 
 
 def simplified(model: ir.Model, feeds: Tensors) -> ir.Model:
     """As `tidied`, with all that can be worked out ahead of time folded away."""
-    proto, _ = onnxsim.simplify(files.to_proto(model), skipped_optimizers=_SKIPPED)
-    del proto.graph.value_info[:]
-    return _prepared(proto, model, feeds)
+    light, weights = files.without_weights(model)
+    return _prepared(files.with_weights(onnxsim.simplify(light, skipped_optimizers=_SKIPPED)[0], weights), model, feeds)
 
 
 def _gather_constants(model: ir.Model) -> None:
@@ -56,9 +54,9 @@ def _gather_constants(model: ir.Model) -> None:
     common.DeduplicateInitializersPass(size_limit=4)(model)
 
 
-def _prepared(proto: onnx.ModelProto, earlier: ir.Model, feeds: Tensors) -> ir.Model:
-    del proto.metadata_props[:]
-    model = files.from_proto(proto)
+def _prepared(changed: ir.Model, earlier: ir.Model, feeds: Tensors) -> ir.Model:
+    model = files.inferred(changed)
+    model.metadata_props.clear()
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     provenance.restore(model.graph, earlier.graph)
     annotate_shapes(model, feeds)

@@ -9,8 +9,11 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from deploykit.core import sizes
 from deploykit.core.errors import DeploykitError
+from deploykit.onnxkit.nodes import name_of
 
 IR_VERSION = 10  # The first with metadata on nodes, and the last that JetPack 6's ONNX Runtime opens.
+_LAYERS, _LIGHT = ("Conv", "ConvTranspose", "Gemm"), 4096
+Weights = dict[str, ir.TensorProtocol]
 
 
 def load(path: Path) -> ir.Model:
@@ -41,7 +44,34 @@ def within_limits(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """A model whose tensors carry every type and shape that can be inferred."""
-    return ir.serde.deserialize_model(onnx.shape_inference.infer_shapes(proto, data_prop=True))
+    return inferred(ir.serde.deserialize_model(proto))
+
+
+def inferred(model: ir.Model) -> ir.Model:
+    """A copy, with types and shapes inferred anew."""
+    proto, weights = without_weights(model)
+    return with_weights(onnx.shape_inference.infer_shapes(proto, data_prop=True), weights)
+
+
+def without_weights(model: ir.Model) -> tuple[onnx.ModelProto, Weights]:
+    """The graph with its layers' kernels as inputs. Tools that need only their shapes then copy no gigabytes."""
+    light, weights = model.clone(), Weights()
+    for name, value in list(light.graph.initializers.items()):
+        only_a_kernel = all(node.op_type in _LAYERS and index == 1 for node, index in value.uses())
+        if value.const_value is not None and value.const_value.size > _LIGHT and only_a_kernel:
+            weights[name], value.const_value = value.const_value, None
+            value.shape, value.dtype = ir.Shape(weights[name].shape.numpy()), weights[name].dtype
+            light.graph.inputs.append(light.graph.initializers.pop(name))
+    return to_proto(light), weights
+
+
+def with_weights(proto: onnx.ModelProto, weights: Weights) -> ir.Model:
+    model = ir.serde.deserialize_model(proto)
+    for value in [value for value in model.graph.inputs if value.name in weights]:
+        model.graph.inputs.remove(value)
+        value.const_value = weights[name_of(value)]
+        model.graph.register_initializer(value)
+    return model
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -57,8 +87,9 @@ def to_bytes(model: ir.Model) -> bytes:
 
 def for_old_readers(model: ir.Model) -> ir.Model:
     """A copy at the lowest IR version that its opset allows, which has no place for metadata on nodes."""
-    proto = to_proto(model)
-    proto.ir_version = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
-    for node in proto.graph.node:
-        del node.metadata_props[:]
-    return from_proto(proto)
+    model = inferred(model)
+    opsets = [onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()]
+    model.ir_version = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+    for node in model.graph:
+        node.metadata_props.clear()
+    return model

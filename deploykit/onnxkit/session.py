@@ -13,7 +13,6 @@ from deploykit.core.record import Tensors
 from deploykit.core.results import Verdict
 from deploykit.core.target import Runtime
 from deploykit.onnxkit.files import to_proto
-from deploykit.onnxkit.nodes import MEASURED_SHAPE, name_of
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 EXACT_CUDA = (CUDA, {"use_tf32": "0"})  # TF32 has the ten bits of FP16, and is on unless turned off.
@@ -25,6 +24,11 @@ def session_options(threads: int | None) -> Any:
     # A spinning thread would hold a core against the work between two runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
+
+
+def add_outputs(proto: onnx.ModelProto, names: Iterable[str]) -> None:
+    outputs = {output.name for output in proto.graph.output}
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name not in outputs)
 
 
 class OrtRuntime(Runtime):
@@ -73,8 +77,7 @@ class Session(OrtRuntime):
         accelerated: bool = False,
     ) -> None:
         proto = to_proto(model)
-        outputs = {output.name for output in proto.graph.output}
-        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(taps) if name not in outputs)
+        add_outputs(proto, taps)
         options = session_options(POOLED_THREADS if pooled else threads or CORES)
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -82,17 +85,3 @@ class Session(OrtRuntime):
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         on_gpu = accelerated and CUDA in onnxruntime.get_available_providers()
         super().__init__(proto, options, [EXACT_CUDA, CPU] if on_gpu else [CPU])
-
-
-def annotate_shapes(model: ir.Model, feeds: Tensors) -> None:
-    """Gives every tensor the shape that it has for `feeds`, by running the graph where inference falls short."""
-    values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs if value.name)]
-    unknown = [value for value in values if value.shape is None or not value.shape.is_static()]
-    if not unknown:
-        return
-    seen = feeds | Session(model, (name_of(value) for value in unknown if value.producer()), optimise=False)(feeds)
-    for value in unknown:
-        measured = seen[name_of(value)]
-        if hasattr(measured, "shape"):  # A sequence has none.
-            value.meta[MEASURED_SHAPE] = measured.shape
-            value.dtype = ir.DataType.from_numpy(measured.dtype)

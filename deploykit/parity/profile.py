@@ -32,7 +32,7 @@ def error_along(reference: ir.Model, candidate: ir.Model, feeds: Tensors) -> lis
                 taps[name] = label(conv)
     wanted, got = (Session(model, taps, optimise=False)(feeds) for model in (reference, candidate))
     comparable = (name for name in taps if wanted[name].shape == got[name].shape and wanted[name][0, 0].size >= 16)
-    return [(taps[name], _unexplained(wanted[name], got[name])) for name in comparable]
+    return [(taps[name], _unexplained(wanted[name][:1], got[name][:1])) for name in comparable]
 
 
 def _unexplained(wanted: Array, got: Array) -> float:

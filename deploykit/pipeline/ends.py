@@ -29,7 +29,7 @@ def with_ends(subject: Subject, *, raw_input: bool, top_k: int | None) -> Subjec
 def _finished(model: ir.Model) -> ir.Model:
     model.graph.sort()
     provenance.stamp(model.graph)
-    return files.from_proto(files.to_proto(model))
+    return files.inferred(model)
 
 
 def _taking_frames(subject: Subject) -> Subject:

@@ -7,7 +7,7 @@ from deploykit.core.plan import LayerPlan
 from deploykit.core.results import Block
 from deploykit.onnxkit.nodes import name_of
 from deploykit.onnxkit.provenance import label
-from deploykit.onnxkit.session import annotate_shapes
+from deploykit.onnxkit.shapes import annotate_shapes
 from deploykit.onnxkit.work import multiply_adds
 from deploykit.parity import profile
 from deploykit.pipeline.gate import Gate
@@ -28,6 +28,8 @@ def evidence_from(gate: Gate, blocks: Sequence[Block]) -> Evidence:
         layer = plan.layer(name_of(node)) if plan else LayerPlan(precision=observed)
         if (work := multiply_adds(node)) or layer.reason:
             layers.append(Layer(label(node), work, layer))
+    if comparison.precision is Precision.FP32 and all(check.passed for check in comparison.checks()):
+        return Evidence(comparison.task, comparison.outliers, layers)  # There is no error to follow through it.
     return Evidence(
         comparison.task,
         comparison.outliers,

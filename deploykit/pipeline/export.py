@@ -18,7 +18,8 @@ from deploykit.core.progress import SILENT, Progress
 from deploykit.core.results import Block, Check, ExportResult, Rewrites
 from deploykit.core.target import Runtime, TargetSpec
 from deploykit.data.batches import one_of_each_shape, probes
-from deploykit.onnxkit.session import Session, annotate_shapes
+from deploykit.onnxkit.session import Session
+from deploykit.onnxkit.shapes import annotate_shapes
 from deploykit.onnxkit.work import size_of
 from deploykit.parity.comparison import Expected
 from deploykit.pipeline import promises
@@ -168,14 +169,23 @@ class _Export:
 
     def _gate(self, float_model: ir.Model, plan: Plan, deployed: ir.Model, runtime: Runtime | None) -> Gate:
         source, task = self.subject.source, self.task
-        remedy = "The forward does something that a trace cannot record, such as branching on a tensor's values."
-        earlier = [exact("the traced graph", source.raw, task, remedy)] if source.traced else []
-        earlier.append(exact("float.onnx", float_model, task, "A rewrite is at fault. Please report this model."))
+        untraceable = "The forward does something that a trace cannot record, such as branching on a tensor's values."
+        stages = [("the traced graph", source.raw, task, untraceable)] if source.traced else []
+        stages.append(("float.onnx", float_model, task, "A rewrite is at fault. Please report this model."))
+        # In FP32 the final graph is itself held to the exact limits.
+        earlier = [] if self.precision is Precision.FP32 else [exact(*stages.pop())]
         if runtime and self.precision is Precision.FP16:  # Only some CPUs compute in FP16, and this may not be one.
             earlier.append(delivered("FP16 arithmetic, simulated", deployed, task, self.options.limits))
             earlier[-1].comparison.decodes = False
         final = delivered(writing.MODEL, deployed, task, self.options.limits, runtime)
-        return Gate(final, earlier, source.raw, (float_model, plan), self.subject.recorded_score)
+        return Gate(
+            final,
+            earlier,
+            source.raw,
+            (float_model, plan),
+            self.subject.recorded_score,
+            lambda: [exact(*stage) for stage in stages],
+        )
 
     def _cases(self) -> Iterator[Expected]:
         judged = (

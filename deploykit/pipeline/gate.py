@@ -1,6 +1,6 @@
 """Holds graphs to the reference, and makes one verdict of all the comparisons."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -77,15 +77,16 @@ class Gate:
     original: ir.Model  # Stands for the reference, where inner tensors are needed.
     planned: tuple[ir.Model, Plan] | None = None  # The float graph and the plan behind `final`, if it is ours.
     recorded_score: float | None = None
+    # Earlier stages still, which are run only to find the one at fault.
+    suspects: Callable[[], Sequence[Candidate]] = tuple
     samples: list[Expected] = field(default_factory=list)
     _shown: bool = False
 
     def run(self, cases: Iterable[Expected], other_checks: Sequence[Check] = ()) -> Parity:
         final = self.final.comparison.over(map(self._kept, cases))
-        # A graph that should be exact shows a fault at once, so the samples are enough for it.
-        stages = [(each, each.comparison.over(self.samples).checks()) for each in self.earlier] + [
-            (self.final, final.checks())
-        ]
+        stages = [*self._on_samples(self.earlier), (self.final, final.checks())]
+        if not all(check.passed for check in stages[0][1]):
+            stages[:0] = self._on_samples(self.suspects())
         checks = [
             *self._against_recorded(final.accuracy),
             *other_checks,
@@ -106,6 +107,10 @@ class Gate:
             divergence=self._divergence(culprit) if culprit and culprit.verdict in _TRANSPARENT else None,
             worst_layers=self._worst_layers() if final.precision is Precision.INT8 else (),
         )
+
+    def _on_samples(self, candidates: Sequence[Candidate]) -> list[tuple[Candidate, list[Check]]]:
+        """A graph that should be exact shows a fault at once, so the samples are enough for it."""
+        return [(each, each.comparison.over(self.samples).checks()) for each in candidates]
 
     def _verdict(self) -> Verdict:
         return self.final.verdict if self.final.comparison.agreement else Verdict.NUMERIC_ONLY

@@ -1,14 +1,16 @@
 """The rewrite stage, as `export` and `inspect` share it."""
 
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from deploykit.core.options import PConvForm
+from deploykit.core.parallel import CORES
 from deploykit.core.progress import Progress
 from deploykit.core.results import Rewrites
 from deploykit.core.target import TargetSpec
 from deploykit.data.batches import one_of_each_shape
 from deploykit.graph import legalised, optimise
-from deploykit.onnxkit.session import annotate_shapes
+from deploykit.onnxkit.shapes import annotate_shapes
 from deploykit.pipeline.subject import Subject
 from deploykit.tuning import Stopwatch
 
@@ -17,7 +19,7 @@ def rewrite(
     subject: Subject, target: TargetSpec, form: PConvForm, progress: Progress, stopwatch: Stopwatch | None = None
 ) -> tuple[ir.Model, Rewrites]:
     raw, feeds = subject.source.raw, one_of_each_shape(subject.signature)
-    with progress.stage("Rewriting the graph"):
+    with progress.stage("Rewriting the graph"), threadpool_limits(CORES, "blas"):  # Nothing else runs meanwhile.
         annotate_shapes(raw, feeds[0])
         if subject.quantised:
             return legalised(raw, feeds[0], target), Rewrites(applied={}, declined=(), blocks=())

@@ -128,7 +128,7 @@ def pins_of(model: ir.Model) -> dict[str, Precision] | None:
 
 def simulate(deployed: ir.Model) -> ir.Model:
     """An FP32 graph that rounds wherever the device does. It is made from the delivered file, not from the plan."""
-    model = files.from_proto(files.to_proto(deployed))
+    model = files.inferred(deployed)
     if (pins := pins_of(model)) is not None and model.metadata_props.get(PRECISION_KEY) != Precision.FP32:
         half.narrow(model, {name for name, precision in pins.items() if precision is Precision.FP32})
     half.emulate(model)

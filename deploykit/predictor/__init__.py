@@ -1,5 +1,6 @@
 """From images to findings, on any target. Nothing here imports PyTorch."""
 
+import threading
 from collections.abc import Sequence
 from os import PathLike, fspath
 from types import TracebackType
@@ -12,7 +13,7 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.options import TaskName
 from deploykit.core.record import Array, Tensors
 from deploykit.core.target import Runtime
-from deploykit.data.preprocess import face_crop, read_image, to_input
+from deploykit.data.preprocess import Canvas, face_crop, read_image
 from deploykit.tasks.base import Task
 from deploykit.tasks.findings import Faces, Findings, View
 
@@ -31,6 +32,7 @@ class Predictor:
     def __init__(self, task: Task, runtime: Runtime, notes: Sequence[str] = ()) -> None:
         self.signature, self.runtime, self.notes = task.signature, runtime, tuple(notes)
         self._task, self._port = task, task.signature.inputs[0]
+        self._local = threading.local()
 
     def __call__(self, images: Image | Sequence[Image], boxes: Any = None) -> Any:
         """`boxes` are the faces in one frame, as rows of x1, y1, x2, y2. Without them, the image is the face."""
@@ -48,19 +50,21 @@ class Predictor:
         return found
 
     def prepare(self, images: Sequence[Array]) -> Prepared:
-        """At most one batch of BGR images."""
+        """At most one batch of BGR images. The feeds are good until this thread prepares the next."""
         if (how := self.signature.preprocessing) is None:
             raise DeploykitError(
                 "The bundle does not say how to prepare an image.",
                 "Export it with --mean and --std, or call the predictor's `runtime` with tensors by name.",
             )
-        values, placements = to_input(images, self._port, how)
-        if len(images) < self._port.shape[0] and 0 not in self._port.dynamic_axes:
-            values = np.resize(values, self._port.shape)
+        if not hasattr(self._local, "canvas"):
+            self._local.canvas = Canvas(self._port, how, self._port.shape[0])
         views = []
-        for image, (left, top, width, height) in zip(images, placements, strict=True):
+        for row, image in enumerate(images):
+            left, top, width, height = self._local.canvas.write(row, image)
             across, down = image.shape[1] / width, image.shape[0] / height
             views.append(View(image.shape[:2], (across, down), (-left * across, -top * down)))
+        rows = len(images) if 0 in self._port.dynamic_axes else None
+        values = self._local.canvas.values[:rows].astype(self._port.dtype, copy=False)
         return Prepared({self._port.name: values}, views)
 
     def decode(self, outputs: Tensors, views: Sequence[View]) -> list[Findings]:

@@ -77,4 +77,4 @@ def example_inputs(model: nn.Module, hints: Hints, options: SourceOptions, name:
         ports = _inputs_like(samples := read_arrays(options.data), model, options)
         return ports, {port.name: np.resize(samples[port.name], port.shape).astype(port.dtype) for port in ports}
     ports = _image_input(model, hints, options, name)
-    return ports, probe(ports, None, 0).feeds
+    return ports, probe(ports, hints.preprocessing, 0).feeds

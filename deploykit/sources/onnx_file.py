@@ -51,7 +51,7 @@ def load_onnx(path: Path, options: SourceOptions) -> Source:
         for value in graph.outputs:
             value.shape = value.shape and ir.Shape([None] * value.shape.rank())
     provenance.stamp(graph)
-    raw = with_opset(files.from_proto(files.to_proto(model)), OPSET)
+    raw = with_opset(files.inferred(model), OPSET)
     return Source(raw, reference, inputs, hints, traced=False)
 
 

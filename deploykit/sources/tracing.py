@@ -22,7 +22,7 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
     is_yolo = hints.stride > 1 or bool(hints.names)
     ports, feeds = example_inputs(model, hints, options, "images" if is_yolo else "input")
     examples = tuple(map(torch.from_numpy, feeds.values()))
-    count = len(forward(model, examples))
+    count = len(outputs := forward(model, examples))
     output_names = [f"output{index}" for index in range(count)] if is_yolo or count > 1 else ["output"]
     axes = {port.name: {axis: DYNAMIC_AXES[axis] for axis in port.dynamic_axes} for port in ports}
     axes |= {name: {0: "batch"} for name in output_names}
@@ -50,4 +50,5 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
     raw = with_opset(files.from_proto(files.within_limits(onnx.load_from_string(buffer.getvalue()))), OPSET)
     provenance.stamp(raw.graph)
     raw.ir_version = files.IR_VERSION
-    return Source(raw, TorchRunner(model, list(feeds), output_names), tuple(ports), hints, traced=True)
+    runner = TorchRunner(model, feeds, {name: each.numpy() for name, each in zip(output_names, outputs, strict=True)})
+    return Source(raw, runner, tuple(ports), hints, traced=True)

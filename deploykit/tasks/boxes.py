@@ -6,6 +6,9 @@ import numpy as np
 from deploykit.core.record import Array
 
 _AROUND = np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]], np.float32)
+# Matrices, since for a frame's few boxes it is the number of calls that takes the time.
+_TO_CORNERS = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]], np.float32)
+_TO_RECTANGLE = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [-0.5, 0, 1, 0], [0, -0.5, 0, 1]])
 _MOST_ORIENTED = 3000  # Their overlaps take memory by the square.
 
 
@@ -25,7 +28,7 @@ def four_corners(boxes: Array, angles: Array) -> Array:
 def upright(boxes: Array, angles: Array | None = None) -> Array:
     """As x1, y1, x2, y2."""
     if angles is None:
-        return np.concatenate([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
+        return np.asarray(boxes @ _TO_CORNERS)
     corners = four_corners(boxes, angles)
     return np.concatenate([corners.min(1), corners.max(1)], 1)
 
@@ -38,7 +41,7 @@ def centred(corners: Array) -> Array:
 def survivors(boxes: Array, scores: Array, labels: Array, iou: float, angles: Array | None = None) -> Array:
     """NMS within each class: the positions of the boxes that stay, best first."""
     if angles is None:
-        rectangles = np.concatenate([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, 2:]], 1, dtype=float)
+        rectangles = boxes @ _TO_RECTANGLE
         return np.array(cv2.dnn.NMSBoxesBatched(rectangles, scores, labels.astype(np.int32), 0, iou), int)  # type: ignore[arg-type]
     # As Ultralytics does for oriented boxes, one falls to any better box, even one that falls itself.
     order, kept = np.argsort(-scores, kind="stable")[:_MOST_ORIENTED], np.zeros(len(scores), bool)

@@ -43,17 +43,19 @@ class Detection(Task):
         return fields["scores"] * fields["objectness"] if "objectness" in fields else fields["scores"]
 
     def _above(self, fields: Tensors, lowest: float, *, every_class: bool) -> Tensors:
-        """The candidates that score above `lowest`, each with one score and one label."""
-        bound = fields["objectness"][:, 0] if "objectness" in fields else fields["scores"].max(1)
-        fields = _taken(fields, np.flatnonzero(bound > lowest))
-        scores = self._scores(fields)
-        index, label = np.nonzero(scores > lowest) if every_class else (np.arange(len(scores)), scores.argmax(1))
-        best = np.argsort(-scores[index, label], kind="stable")[:_MOST_CANDIDATES]
-        best = best[scores[index[best], label[best]] > lowest]
-        index, label = index[best], label[best]
-        labels = fields["labels"][index, 0].astype(int) if "labels" in fields else label
-        rest = {name: values for name, values in fields.items() if name != "scores"}
-        return _taken(rest, index) | {"scores": scores[index, label], "labels": labels}
+        """The candidates that score above `lowest`, best first, each with one score and one label."""
+        gated = "objectness" in fields
+        (near,) = ((fields["objectness"][:, 0] if gated else fields["scores"].max(1)) > lowest).nonzero()
+        scores = fields["scores"][near] * fields["objectness"][near] if gated else fields["scores"][near]
+        index, label = (scores > lowest).nonzero() if every_class else (np.arange(len(near)), scores.argmax(1))
+        score = scores[index, label]
+        best = (-score).argsort(kind="stable")[: min(np.count_nonzero(score > lowest), _MOST_CANDIDATES)]
+        index = near[index[best]]
+        found = {name: values[index] for name, values in fields.items() if name != "scores"}
+        return found | {
+            "scores": score[best],
+            "labels": found["labels"][:, 0].astype(int) if "labels" in found else label[best],
+        }
 
     def _distinct(self, found: Tensors, iou: float, angles: Array | None) -> Tensors:
         return _taken(found, survivors(found["boxes"], found["scores"], found["labels"], iou, angles)[:MOST_DETECTIONS])
@@ -70,7 +72,7 @@ class Detection(Task):
         found = self._distinct(found, self.iou, _angles(found))
         angles, signature = _angles(found), self.signature
         boxes = view.restore(upright(found["boxes"], angles).reshape(-1, 2, 2))
-        boxes = np.minimum(np.maximum(boxes, 0), view.size[::-1], dtype=np.float32).reshape(-1, 4)
+        boxes = np.minimum(np.maximum(boxes, 0), np.array(view.size[::-1], np.float32)).reshape(-1, 4)
         plain = Detections(boxes, found["scores"], found["labels"], signature.names, view.size)
         if angles is not None:
             return replace(plain, angles=angles, corners=view.restore(four_corners(found["boxes"], angles)))

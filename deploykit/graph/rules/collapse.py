@@ -24,6 +24,7 @@ from deploykit.onnxkit.nodes import shape_of, sole_reader
 _PATIENCE = 3  # Steps without a new best before the search gives up.
 _MOST_STEPS = 16
 _FORGIVEN = 0.15
+_LARGE_KERNEL = 2**20
 _OFFERS = 3  # The search prices each tensor alone; the driver prices its best few exactly.
 
 
@@ -66,6 +67,8 @@ class Search:
                 kept[output] = region
         for output, region in kept.items():
             if value in region.sources:
+                if not self.within_blocks and _swells(region, value, inner):
+                    return None
                 try:
                     kept[output] = self.driver.substituted(region, value, inner)
                 except DeclinedError as reason:
@@ -124,6 +127,14 @@ class Search:
         if (region := self.region_of(node.outputs[0])) is not None:
             for cut in self.explore(Cut({node.outputs[0]: region})):
                 yield Offer(_describe(cut), partial(self.build, cut))
+
+
+def _swells(region: Region, value: ir.Value, inner: Region) -> bool:
+    """Whether a large spatial kernel would come to read twice the channels. That takes seconds to find to be a loss."""
+    large = (term.affine for term in region.terms if term.source is value and term.affine.kernel.size > _LARGE_KERNEL)
+    return any(affine.is_spatial for affine in large) and sum(len(term.read) for term in inner.terms) >= 2 * len(
+        inner.bias
+    )
 
 
 def merge(node: ir.Node, driver: Driver) -> Iterator[Offer]:
