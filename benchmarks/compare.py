@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks import publishing
+from benchmarks import peers, publishing
 from benchmarks.common import DEMO_MODEL, MODELS, NO_SLOWER, ROOT, SHARED, WORK, YOLO11, YOLO13, record
 from benchmarks.entries import OURS, RUNTIMES, Entry, entries, reference
 from benchmarks.measuring import Judge, Quality, files_of, milliseconds, runner
@@ -27,7 +27,7 @@ class Row:
 def _rows(model):
     rows, runners = [Row(entry) for entry in entries(model)], {}
     bundle, images = reference(model)
-    judge = Judge(bundle, images)
+    judge = Judge(peers.traced(model), bundle, images)
     for index, row in enumerate(rows):
         if row.entry.run.code == 0:
             try:

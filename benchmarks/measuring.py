@@ -53,9 +53,9 @@ class Quality:
 
 
 class Judge:
-    def __init__(self, bundle, images):
+    def __init__(self, traced, bundle, images):
         self.task = task_for(bundle.manifest.signature, bundle.manifest.conf)
-        batches, session = list(images.judge), Session(bundle.graph(Role.FLOAT), pooled=True)
+        batches, session = list(images.judge), Session(files.load(traced), pooled=True)
         self.inputs = [next(iter(batch.feeds.values())) for batch in batches]
         self._labels = [label for batch in batches for label in batch.labels]
         self._reference = list(ordered_map(lambda batch: self.task.decode(session(batch.feeds), 0), batches))

@@ -161,6 +161,7 @@ def test_ctrl_c_cancels_the_build(board, bundle):
         time.sleep(0.7)
 
     board.during_build = press_ctrl_c
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
     assert (run("build", bundle).exit_code, board.cancelled, contents(bundle)) == (130, True, earlier)
 
 

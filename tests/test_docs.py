@@ -24,12 +24,10 @@ def blocks(page):
 def test_a_pages_examples_run_in_order(page, bundle, few_images, monkeypatch):
     """On a stand-in for a board. What installs or copies is left to `make acceptance`."""
     (
-        shutil.copy(DEMO, "."),
-        shutil.copytree(few_images, "calibration/demo"),
-        shutil.copytree(few_images / "images/val", "photos"),
-    )
+        shutil.copy(DEMO, ".")
     shutil.copy(DEMO_DATA / "images/val/000.jpg", "photo.jpg")
-    shutil.copytree(few_images, ".", dirs_exist_ok=True)
+    for folder in ("calibration", "photos"):
+        shutil.copytree(few_images / "images/val", folder)
     install(monkeypatch, "10.3.0")
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for language, text in blocks(page):
