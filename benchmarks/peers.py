@@ -42,8 +42,12 @@ def by_ultralytics(size):
 
 
 def merged_by_authors(model):
+    if model is PFLD:  # In a newer opset, since the published 11 has no Q/DQ by channel.
+        published = onnx.load(MODELS / "pfld_ghostone.published.onnx")
+        onnx.save(onnx.version_converter.convert_version(published, 17), path := WORK / "pfld_ghostone.published.onnx")
+        return path
     if model is not MOBILEONE:
-        return MODELS / "pfld_ghostone.published.onnx" if model is PFLD else None
+        return None
     network, path = timm.create_model(model.name, num_classes=100), WORK / f"{model.name}.timm.onnx"
     network.load_state_dict(torch.load(MODELS / model.file))
     merged = timm.utils.reparameterize_model(network.eval())

@@ -259,7 +259,7 @@ class Cuda:
                 multiprocessor_count=self.multiprocessors,
                 retain_primary_context=lambda: SimpleNamespace(push=lambda: self._push(1), pop=lambda: self._push(-1)),
             ),
-            Stream=lambda: SimpleNamespace(handle=7, synchronize=self._synchronise),
+            Stream=lambda flags: SimpleNamespace(handle=7, synchronize=self._synchronise),
             pagelocked_empty=np.empty,
             mem_alloc=self._allocate,
             memcpy_htod_async=lambda device, host, _: self._later(lambda: np.copyto(device.like(host), host)),
@@ -270,7 +270,7 @@ class Cuda:
             CUstreamCaptureMode=SimpleNamespace(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL=1),
             cuStreamBeginCapture=lambda *_: (setattr(self, "_captured", []),),
             cuStreamEndCapture=self._end_capture,
-            cuGraphInstantiateWithFlags=lambda graph, _: (0, graph),
+            cuGraphInstantiate=lambda graph, _: (0, graph),
             cuGraphDestroy=lambda _: (0,),
             cuGraphExecDestroy=lambda _: (0,),
             cuGraphLaunch=self._replay,
@@ -324,7 +324,10 @@ def install(monkeypatch, version, *, cuda=True):
     from deploykit.targets import jetson
 
     tensorrt = TensorRT(version, Cuda() if cuda else None)
-    for name, made in {"tensorrt": tensorrt.trt, **(tensorrt.gpu.modules if cuda else {"pycuda": None})}.items():
+    for name, made in {
+        "tensorrt": tensorrt.trt,
+        **(tensorrt.gpu.modules if cuda else {"pycuda": None, "pycuda.driver": None}),
+    }.items():
         monkeypatch.setitem(sys.modules, name, made)
     Path("release").write_text("# R36 (release), REVISION: 4.3, GCID: 1, BOARD: generic, EABI: aarch64\n")
     monkeypatch.setattr(jetson, "RELEASE_FILE", Path("release").resolve())

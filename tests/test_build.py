@@ -16,7 +16,7 @@ import onnx
 import pytest
 from conftest import DEMO, DEMO_DATA, contents, run
 from helpers import save_checkpoint
-from stand_ins import NAMES, install
+from stand_ins import NAMES, Cuda, install
 from torch import nn
 
 import deploykit
@@ -168,7 +168,7 @@ def test_ctrl_c_cancels_the_build(board, bundle):
 def test_without_pycuda_the_layers_are_still_audited(bundle, monkeypatch):
     board = install(monkeypatch, "10.3.0", cuda=False)
     result = deploykit.build(bundle)
-    assert (result.verdict, "pycuda is missing" in result.notes[0]) == ("built, not run", True)
+    assert (result.verdict, "requirements/cuda.txt" in result.notes[0]) == ("built, not run", True)
     board.obeys = False
     assert not deploykit.build(bundle).passed
 
@@ -200,6 +200,12 @@ def test_an_engine_with_ultralytics_header_is_written_and_read(board, bundle):
     start, metadata = BaseBackend.engine_header(headed)
     assert (headed.read_bytes()[start:], metadata["task"], metadata["names"]["2"]) == (plan, "detect", "rust")
     assert deploykit.check(bundle, engine=headed).parity.passed
+
+
+def test_the_stand_in_for_cuda_bindings_has_only_its_real_names():
+    real, fake = pytest.importorskip("cuda.bindings.driver"), Cuda().modules["cuda.bindings.driver"]
+    assert [name for name in vars(fake) if not hasattr(real, name)] == []
+    assert vars(fake.CUstreamCaptureMode).keys() <= set(dir(real.CUstreamCaptureMode))
 
 
 def test_threads_share_one_engine_and_its_buffers(board, bundle, built):

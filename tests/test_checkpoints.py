@@ -320,3 +320,16 @@ def test_a_kill_while_writing_leaves_the_earlier_bundle_whole(bundle):
     """
     assert subprocess.run([sys.executable, "-c", textwrap.dedent(script)]).returncode == 9
     assert deploykit.check(bundle).parity.precision == "int8"
+
+
+class Trainer(nn.Identity):
+    def train(self, loader):
+        return list(loader)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"), [(Trainer(), "eval mode, in Trainer"), (Toolkit(), "trainer"), (3, "not a model")]
+)
+def test_a_live_object_that_is_no_network_is_a_clear_error(model, cause):
+    with pytest.raises(deploykit.DeploykitError, match=cause):
+        deploykit.export(model, imgsz=8)

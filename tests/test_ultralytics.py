@@ -93,3 +93,8 @@ def test_its_predictor_finds_the_demos_defects_in_our_file(ultralytics, bundle):
     labels = np.loadtxt(DEMO_DATA / "labels/val/000.txt", ndmin=2)
     assert found.names[2] == "rust"
     assert sorted(found.boxes.cls.tolist()) == sorted(labels[:, 0])
+
+
+def test_a_live_yolo_object_is_exported_and_not_trained(ultralytics):
+    result = deploykit.export(ultralytics.YOLO("yolo11n.yaml"), imgsz=64, precision="fp32")
+    assert (result.parity.passed, result.notes[0].startswith("Task: detect")) == (True, True)

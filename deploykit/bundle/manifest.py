@@ -8,7 +8,7 @@ from deploykit.core.record import Record
 from deploykit.core.results import ExportResult
 from deploykit.core.signature import Signature
 
-FORMAT = 1
+FORMAT = 2  # Format 1 is the same, without the fields that have defaults.
 FILE_NAME = "manifest.json"
 
 

@@ -96,7 +96,7 @@ def _require_buildable(bundle: Bundle, options: BuildOptions) -> None:
         )
     if options.data:
         open_dataset(options.data)
-        cuda.gpu_name()
+        cuda.Stream()  # A score needs the engine to run.
 
 
 def _unverified(path: Path, plan: bytes, origin: engines.Origin) -> BuildResult:
@@ -110,19 +110,19 @@ def _verified(
     bundle: Bundle, trt: ModuleType, plan: bytes, built: BuildResult, options: BuildOptions, progress: Progress
 ) -> BuildResult:
     """An engine that fails goes beside the earlier one, and not in its place."""
-    if cuda.is_installed():
-        with closing(EngineRuntime(trt, plan, options.dla)) as runtime:
-            checked = check_engine(bundle, runtime, CheckOptions(data=options.data), progress)
-        verdict, found = (
-            checked.parity.verdict,
-            {"layers": checked.layers, "parity": checked.parity, "notes": checked.notes},
-        )
-    else:
+    try:
+        runtime = EngineRuntime(trt, plan, options.dla)
+    except DeploykitError as error:  # Another program may well run it, so the minutes of the build are not thrown away.
         with closing(Engine(trt, plan, options.dla)) as engine:
             layers = engine.layers()
         checks, notes = audit_layers(bundle, layers)
         verdict = Verdict.BUILT if all(check.passed for check in checks) else Verdict.FAILED
-        notes.append(f"The engine was not run, since pycuda is missing. {cuda.INSTALL}")
-        found = {"layers": layers, "checks": tuple(checks), "notes": tuple(notes)}
+        notes.append(f"The engine was not run. {error.cause} {error.remedy}")
+        found: dict[str, object] = {"layers": layers, "checks": tuple(checks), "notes": tuple(notes)}
+    else:
+        with closing(runtime):
+            checked = check_engine(bundle, runtime, CheckOptions(data=options.data), progress)
+        verdict = checked.parity.verdict
+        found = {"layers": checked.layers, "parity": checked.parity, "notes": checked.notes}
     path = built.engine.with_name(engines.FAILED_ENGINE) if verdict is Verdict.FAILED else built.engine
     return built.model_copy(update={"engine": path, "verdict": verdict, **found})

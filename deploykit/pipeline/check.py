@@ -131,10 +131,8 @@ def _freshness(bundle: Bundle, file: Path | None) -> list[Check]:
     if file is None or not bundle.manifest.source_sha256:
         return []
     name = f"the number of files that differ from the {bundle.manifest.result.source} that it was made from"
-    differs, remedy = (
-        sha256(file) != bundle.manifest.source_sha256,
-        "The bundle comes from another checkpoint. Export it again.",
-    )
+    differs = sha256(file) != bundle.manifest.source_sha256
+    remedy = "The bundle comes from another checkpoint. Export it again."
     return [Check(subject=str(bundle.folder), name=name, value=differs, limit=0, remedy=remedy)]
 
 

@@ -52,7 +52,11 @@ def from_memory(model: object, options: SourceOptions) -> Source:
         raise DeploykitError(f"A {type(model).__name__} is not a model.", "Give a path, or a torch.nn.Module.")
     require_no_arch(options, "The module")
     fields = getattr(model, "ckpt", None)
-    network = model if is_layer(type(model)) else model.get_submodule("model")  # Ultralytics' YOLO wraps its network.
+    network = model if is_layer(type(model)) else getattr(model, "model", None)  # Ultralytics' YOLO wraps its network.
+    if not isinstance(network, nn.Module):
+        raise DeploykitError(
+            f"A {type(model).__name__} is a trainer, not a network.", "Give the network that it holds."
+        )
     # What a forward has cached may be part of an autograd graph, which refuses to be copied.
     cached = (each for module in network.modules() for each in tensors_in(vars(module)) if not each.is_leaf)
     try:

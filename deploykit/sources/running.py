@@ -77,5 +77,11 @@ def for_inference(model: nn.Module, dynamic: bool) -> nn.Module:
         # A YOLO head with this switch returns its predictions alone. Its anchors are cached from training, in FP16.
         if isinstance(getattr(module, "export", None), bool):
             vars(module).update(export=True, format="onnx", dynamic=dynamic, shape=None)
-    model.cpu().float().eval()  # An override may not return the module.
+    try:
+        model.cpu().float().eval()
+    except Exception as error:  # An override may raise anything.
+        raise DeploykitError(
+            f"The model cannot be put in eval mode{_whereabouts(error)}: {error!r}.",
+            "Give a method that trains it another name than `train`.",
+        ) from error
     return model

@@ -48,7 +48,7 @@ _JETPACK6 = TargetSpec(
     operators=operators.SINCE_8_6,
 )
 # Without VNNI, x86 adds each pair of products in 16 bits, and saturates. With 7-bit weights, no pair can.
-_CPU_INT8 = Int8Kernels(unsigned=True, dense_levels=63, shares=(0.98, *Int8Kernels.shares))
+_CPU_INT8 = Int8Kernels(unsigned=True, dense_levels=63, shares=(0.98, 0.96, *Int8Kernels.shares))
 _ONNXRUNTIME = TargetSpec(
     name="onnxruntime",
     backend="ort",
@@ -60,6 +60,10 @@ _ONNXRUNTIME = TargetSpec(
     operators=None,
     int8=replace(_CPU_INT8, write_floats=False, opset=20),  # Before 20, it does not fuse a GELU after a DQ.
 )
+# On AVX2, OpenVINO and NCNN are 4% slower with channels padded to 16.
+_OPENVINO = replace(
+    _ONNXRUNTIME, name="openvino", backend="openvino", cost=replace(_CPU, alignment=8), alignment=8, int8=_CPU_INT8
+)
 TARGETS = {
     target.name: target
     for target in (
@@ -69,10 +73,10 @@ TARGETS = {
         replace(_JETPACK6, name="jetpack7"),
         replace(_JETPACK6, name="tensorrt", dialect=Dialect.STRONG, opset=19),
         _ONNXRUNTIME,
-        replace(_ONNXRUNTIME, name="openvino", backend="openvino", int8=_CPU_INT8),
+        _OPENVINO,
         # Its FP16 is weakly typed: weights are stored so, and a CPU that can computes so, but for the pinned layers.
         replace(
-            _ONNXRUNTIME,
+            _OPENVINO,
             name="ncnn",
             backend="ncnn",
             dialect=Dialect.WEAK,

@@ -21,6 +21,7 @@ from deploykit.core.record import Array, Tensors
 from deploykit.core.results import Verdict
 from deploykit.core.target import Runtime
 from deploykit.onnxkit import files
+from deploykit.onnxkit.chains import Chain
 from deploykit.onnxkit.nodes import (
     add_constant,
     attribute,
@@ -74,13 +75,20 @@ def convert(model: ir.Model) -> dict[str, bytes]:
 
 
 def _for_pnnx(model: ir.Model) -> ir.Model:
-    """pnnx takes a sum along one axis for a sum of everything. With the batch as a second axis, it gets it right."""
-    model = model.clone()
-    for node in model.graph:
-        axes = constant(node, 1) if node.op_type == "ReduceSum" and attribute(node, "keepdims", 1) else None
-        if axes is not None and axes.size == 1 and axes.item() and shape_of(operands(node)[0])[:1] == (1,):
-            node.replace_input_with(1, add_constant(model.graph, np.array([0, axes.item()]), f"{node.name}/axes"))
+    """pnnx takes a sum along one axis for a sum of everything. A mean it gets right."""
+    model = files.inferred(model)
+    add = Chain(model.graph, "pnnx")
+    for node in [node for node in model.graph if node.op_type == "ReduceSum"]:
+        source, axes = operands(node)[0], constant(node, 1)
+        if axes is not None and axes.size == 1 and shape_of(source):
+            mean = add("ReduceMean", source, axes=axes.ravel().tolist(), keepdims=attribute(node, "keepdims", 1))
+            node.op_type = "Mul"
+            node.attributes.clear()
+            node.replace_input_with(0, mean)
+            count = np.array(shape_of(source)[axes.item()], np.float32)
+            node.replace_input_with(1, add_constant(model.graph, count, f"{node.name}/count"))
     drop_unused_constants(model.graph)
+    model.graph.sort()
     return model
 
 

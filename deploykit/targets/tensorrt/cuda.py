@@ -17,6 +17,7 @@ from deploykit.core.optional import imported
 from deploykit.core.record import Array
 
 INSTALL = "Install requirements/cuda.txt with pip. pycuda compiles, so put /usr/local/cuda/bin on PATH first."
+_NON_BLOCKING = 1  # Or work on the default stream, such as PyTorch's, would wait for ours and fail during a capture.
 
 
 def is_installed() -> bool:
@@ -75,7 +76,7 @@ class Stream:
         with _reported(self._driver):
             self._context = gpu.retain_primary_context()
         with self.current():
-            self._stream = self._driver.Stream()
+            self._stream = self._driver.Stream(_NON_BLOCKING)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -120,7 +121,7 @@ class Stream:
         finally:
             status, graph = api.cuStreamEndCapture(self.handle)
         if not status:
-            status, runnable = api.cuGraphInstantiateWithFlags(graph, 0) if whole else (1, None)
+            status, runnable = api.cuGraphInstantiate(graph, 0) if whole else (1, None)
             self._graph = None if status else runnable
             api.cuGraphDestroy(graph)
 
