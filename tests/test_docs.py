@@ -23,8 +23,7 @@ def blocks(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, bundle, few_images, monkeypatch):
     """On a stand-in for a board. What installs or copies is left to `make acceptance`."""
-    (
-        shutil.copy(DEMO, ".")
+    shutil.copy(DEMO, ".")
     shutil.copy(DEMO_DATA / "images/val/000.jpg", "photo.jpg")
     for folder in ("calibration", "photos"):
         shutil.copytree(few_images / "images/val", folder)

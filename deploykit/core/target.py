@@ -75,6 +75,7 @@ class Int8Kernels:
     unsigned: bool = False  # Activations are 0 to 255 with a zero point, and not symmetric about 0.
     dense_levels: int = 127  # The largest weight in a convolution that sums over channels.
     write_floats: bool = True  # If not, a convolution is INT8 only when Q/DQ follows it at once.
+    island_passes: float = 0  # Times that a tensor is moved between an INT8 layer and a float one, if it cannot fuse.
     depthwise: bool = True
     opset: int | None = None  # If not the target's own.
     # The shares of the work to keep in INT8. Each is tried only if the one before it misses the budget.

@@ -57,7 +57,7 @@ class Int8Planner:
         sites = search.measure_sites(calibration, self.task, rank, self.progress)
         convs = [node for node in self.model.graph if node.op_type == "Conv"]
         work, eligible = search.work_of(convs), search.work_of([conv for conv in convs if conv.name not in given_up])
-        chooser = search.Chooser(sites, self.target.cost)
+        chooser = search.Chooser(sites, self.target.cost, self.target.int8.island_passes)
         for share in self.target.int8.shares:
             chosen = chooser.choose(min(share * work, (share + _SLACK) * eligible))
             with self.progress.stage("Choosing scales"):

@@ -76,17 +76,25 @@ def best_plan(calibration: Calibration, convs: Collection[ir.Node], task: Task, 
 class Chooser:
     """Takes sites out of INT8, worst first. A layer that this leaves alone goes too, if converting for it is a loss."""
 
-    def __init__(self, sites: Sequence[Site], cost: CostModel) -> None:
+    def __init__(self, sites: Sequence[Site], cost: CostModel, island_passes: float = 0) -> None:
         self._sites = sites
         self._error = {conv: site.error / len(site.convs) for site in sites for conv in site.convs}
         self._work = {conv: float(multiply_adds(conv)) for conv in self._error}
         self._saving = {conv: cost.int8_saving(conv) for conv in self._error}
         self._neighbours = placement.neighbours(self._error)
         self._needs_company = {conv for conv in self._error if self._saving[conv] < cost.conversion(operands(conv)[0])}
+        # A float layer among integer ones also costs the conversions on both its sides. They count as so much work.
+        self._total = _total(self._work, self._work)
+        rate = self._total / _total(self._saving, self._saving)
+        for conv in self._error:
+            converting = island_passes * (cost.conversion(operands(conv)[0]) + cost.conversion(conv.outputs[0]))
+            self._saving[conv] += converting
+            self._work[conv] += converting * rate
 
     def choose(self, least_work: float) -> list[ir.Node]:
         """The convolutions that stay INT8. Time saved is what is given up, but work is what is capped, so the ranking
         by work gets a try as well."""
+        least_work += _total(self._work, self._work) - self._total
         options = (self._greedy(price, least_work) for price in (self._saving, self._work))
         best = min(options, key=lambda kept: _total(self._error, kept))
         return [conv for conv in self._error if conv in best]

@@ -58,7 +58,8 @@ _ONNXRUNTIME = TargetSpec(
     cost=_CPU,
     alignment=_CPU.alignment,
     operators=None,
-    int8=replace(_CPU_INT8, write_floats=False, opset=20),  # Before 20, it does not fuse a GELU after a DQ.
+    # Its float and INT8 kernels have different layouts. Before opset 20, it does not fuse a GELU after a DQ.
+    int8=replace(_CPU_INT8, write_floats=False, island_passes=2, opset=20),
 )
 # On AVX2, OpenVINO and NCNN are 4% slower with channels padded to 16.
 _OPENVINO = replace(
