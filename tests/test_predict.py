@@ -13,6 +13,9 @@ from helpers import save_checkpoint
 from torch import nn
 
 import deploykit
+from deploykit.bundle.reading import Bundle
+from deploykit.core.target import Dialect
+from deploykit.onnxkit.files import to_proto
 from deploykit.targets.ort import Bound
 
 IMAGE = DEMO_DATA / "images" / "val" / "000.jpg"
@@ -102,10 +105,11 @@ def test_bench_splits_the_time_into_stages(plain):
     assert all(0 < stage["median"] <= stage["p99"] for stage in speed["stages"].values())
 
 
-def test_bound_ends_give_what_a_plain_run_gives(plain):
-    feeds = {"images": np.random.default_rng(0).random((1, 3, 160, 160), np.float32)}
-    bound = Bound(onnx.load(plain / "model.onnx"), ["CPUExecutionProvider"], "cpu")
-    np.testing.assert_array_equal(bound(feeds)["output0"], deploykit.load(plain).runtime(feeds)["output0"])
+def test_bound_ends_run_the_graph_that_a_gpu_provider_gets(bundle):
+    typed, on_cpu = Bundle.open(bundle).graph_in([Dialect.STRONG]), deploykit.load(bundle, provider="cpu")
+    feeds, views = on_cpu.prepare([cv2.imread(str(IMAGE))])
+    (found,) = on_cpu.decode(Bound(to_proto(typed), ["CPUExecutionProvider"], "cpu")(feeds), views)
+    np.testing.assert_allclose(np.sort(found.boxes, 0), np.sort(on_cpu(IMAGE).boxes, 0), atol=1)
 
 
 @pytest.mark.parametrize("options", [{"precision": "fp32", "batch": 2}, {"fp16_pconv": True}], ids=str)

@@ -44,7 +44,10 @@ class Bound(OrtRuntime):
     """Binds the ends, so that the inputs go to the device before the run, and the outputs stay there until after."""
 
     def __init__(self, proto: onnx.ModelProto, providers: list[Any], device: str) -> None:
-        super().__init__(proto, session_options(None), providers)
+        options = session_options(None)
+        # Or it fuses Q/DQ into kernels that only the CPU has, and that take no FP16 scales.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        super().__init__(proto, options, providers)
         self.session.disable_fallback()  # Or a failed run is tried again on the CPU.
         self._device = device
 
