@@ -43,7 +43,7 @@ from deploykit.tasks import task_for
 from deploykit.tasks.base import Task
 from deploykit.tuning import Stopwatch
 
-_TRIAL_MARGIN = 0.85  # A plan that only just passes on these images would fail as often as not on others.
+_CPU_MARGIN = 0.85  # A CPU's search starts near the limits, where a narrow pass may fail on other images.
 
 
 def export(model: Model, options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
@@ -156,7 +156,7 @@ class _Export:
             graph = lower(model, plan, self.target)
             runtime = on_target(self.target, graph, self._converted(graph))
             trial = delivered("a trial", graph, self.task, self.options.limits, runtime).comparison
-            trial.slack = _TRIAL_MARGIN
+            trial.slack = 1 if self.target.builds_engine else _CPU_MARGIN
             trial.over(expected(reference, self.progress.track(search, "Trying the plan", len(search))))
             return all(check.passed for check in trial.checks())
 
