@@ -16,7 +16,7 @@ from deploykit.core.target import Dialect, TargetSpec
 from deploykit.onnxkit import files
 from deploykit.parity.comparison import Expected
 from deploykit.precision.lowering import lower
-from deploykit.targets import in_other_dialect, target_named
+from deploykit.targets import in_one_of, target_named
 
 _COPY_AGAIN = "Copy the whole bundle again, or export it again."
 
@@ -79,12 +79,11 @@ class Bundle:
     def target(self) -> TargetSpec:
         return target_named(self.manifest.result.target)
 
-    def graph_in(self, dialects: Collection[Dialect], plan: Plan | None = None) -> ir.Model:
-        """The deployed graph, lowered again if it is in none of these dialects, or if another plan is given."""
-        if self.target.dialect in dialects and plan is None:
+    def graph_in(self, dialects: Collection[Dialect]) -> ir.Model:
+        """The deployed graph, lowered again if it is in none of these dialects."""
+        if (target := in_one_of(dialects, self.target)) is self.target:
             return self.graph(Role.MODEL)
-        target = self.target if self.target.dialect in dialects else in_other_dialect(self.target)
-        return lower(self.graph(Role.FLOAT), plan or self.plan(), target)
+        return lower(self.graph(Role.FLOAT), self.plan(), target)
 
     def converted(self) -> dict[str, bytes]:
         artefacts = (artefact for artefact in self.manifest.artefacts if artefact.role is Role.CONVERTED)

@@ -14,7 +14,7 @@ from deploykit.core.target import Runtime, TargetSpec
 from deploykit.onnxkit.nodes import fixed_sizes, name_of, shape_of
 from deploykit.pipeline.build import can_build_here, plan_for_this_device
 from deploykit.precision.lowering import lower, pins_of
-from deploykit.targets import backend_of, in_other_dialect
+from deploykit.targets import backend_of, in_one_of
 from deploykit.targets.tensorrt import library
 from deploykit.targets.tensorrt.request import Request
 from deploykit.targets.tensorrt.runtime import EngineRuntime
@@ -25,7 +25,7 @@ def compiled(model: ir.Model, plan: Plan, target: TargetSpec, inputs: Sequence[P
         backend, lowered = backend_of(target), lower(model, plan, target)
         return backend.load(lowered, backend.convert(lowered), threads)
     trt = library.load(rtx=False)
-    lowered = lower(model, plan, target if target.dialect in library.dialects(trt) else in_other_dialect(target))
+    lowered = lower(model, plan, in_one_of(library.dialects(trt), target))
     request = Request(plan.precision, pins_of(lowered), inputs)
     return EngineRuntime(trt, plan_for_this_device(trt, lowered, request, BuildOptions()))
 

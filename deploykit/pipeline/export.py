@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from deploykit.bundle import engines, metadata, writing
 from deploykit.bundle.manifest import FORMAT, Manifest, sha256
-from deploykit.core.errors import DeploykitError, counted, listing
+from deploykit.core.errors import DeploykitError, counted
 from deploykit.core.options import DEFAULT_CONF, BuildOptions, ExportOptions, Precision
 from deploykit.core.plan import Plan
 from deploykit.core.progress import SILENT, Progress
@@ -28,7 +28,7 @@ from deploykit.pipeline.compiling import compiler_for
 from deploykit.pipeline.ends import with_ends
 from deploykit.pipeline.evidence import evidence_from
 from deploykit.pipeline.gate import Gate, delivered, exact, expected, on_target
-from deploykit.pipeline.images import Images, choose_images
+from deploykit.pipeline.images import Images, choose_images, skipped
 from deploykit.pipeline.rewriting import rewrite
 from deploykit.pipeline.subject import Subject, study
 from deploykit.precision import audit
@@ -210,8 +210,8 @@ class _Export:
             others = "the same ones" if set(calibrate.files) & set(judge.files) else counted(len(judge.files), "other")
             drawn = f"{counted(len(calibrate.files), 'image')} from {calibrate.dataset.location}"
             yield f"Calibrated on {drawn}, and judged on {others}."
-        if self.images and (unreadable := sorted(self.images.unreadable)):
-            yield f"Skipped {counted(len(unreadable), 'unreadable image')}: {listing(unreadable, 3)}."
+        if self.images:
+            yield from skipped(sorted(self.images.unreadable))
 
     def _manifest(self, result: ExportResult) -> Manifest:
         return Manifest(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from deploykit.core.errors import DeploykitError
+from deploykit.core.errors import DeploykitError, counted, listing
 from deploykit.core.options import TaskName
 from deploykit.core.signature import Signature
 from deploykit.data.batches import ImageSet
@@ -24,6 +24,11 @@ class Images:
     @property
     def unreadable(self) -> set[str]:
         return self.calibrate.unreadable | self.search.unreadable | self.judge.unreadable
+
+
+def skipped(unreadable: Sequence[str]) -> list[str]:
+    """A note, if there is any such image."""
+    return [f"Skipped {counted(len(unreadable), 'unreadable image')}: {listing(unreadable, 3)}."] if unreadable else []
 
 
 def image_set(dataset: Dataset, files: Sequence[str], signature: Signature, *, labelled: bool = True) -> ImageSet:

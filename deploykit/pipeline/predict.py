@@ -11,7 +11,7 @@ import cv2
 
 from deploykit.bundle.folder import writing
 from deploykit.bundle.reading import Bundle
-from deploykit.core.errors import DeploykitError, counted, listing
+from deploykit.core.errors import DeploykitError
 from deploykit.core.options import PredictOptions
 from deploykit.core.progress import SILENT, Progress
 from deploykit.core.record import Array
@@ -19,6 +19,7 @@ from deploykit.core.results import PredictResult
 from deploykit.data.dataset import images_under
 from deploykit.data.preprocess import read_image
 from deploykit.data.video import VIDEO_SUFFIXES, open_video
+from deploykit.pipeline.images import skipped
 from deploykit.predictor.drawing import drawn
 from deploykit.predictor.loading import load
 from deploykit.tasks.findings import Detections
@@ -99,13 +100,12 @@ def predict(bundle: Path, source: Path, options: PredictOptions, progress: Progr
         raise DeploykitError(
             f"{source} holds no image that can be read.", "Give an image, a folder of them or a video."
         )
-    skipped = f"Skipped {counted(len(media.unreadable), 'unreadable image')}: {listing(media.unreadable, 3)}."
     return PredictResult(
         folder=folder,
         images=images,
         objects=objects if predictor.signature.task.finds_objects else None,
         runtime=predictor.runtime.name,
-        notes=(*predictor.notes, *([skipped] if media.unreadable else [])),
+        notes=(*predictor.notes, *skipped(media.unreadable)),
     )
 
 

@@ -1,6 +1,7 @@
 """The places that a model can run, as data. Their back ends are imported only when used."""
 
 import importlib
+from collections.abc import Collection
 from dataclasses import replace
 from typing import cast
 
@@ -88,7 +89,10 @@ TARGETS = {
 }
 
 
-def in_other_dialect(target: TargetSpec) -> TargetSpec:
+def in_one_of(dialects: Collection[Dialect], target: TargetSpec) -> TargetSpec:
+    """The target itself, or else the same in TensorRT's other dialect."""
+    if target.dialect in dialects:
+        return target
     other = TARGETS["tensorrt"] if target.dialect is Dialect.WEAK else _JETPACK6
     return replace(target, dialect=other.dialect, opset=other.opset)
 
