@@ -1,4 +1,9 @@
-PYTHON ?= python3
+# ONNX Runtime and TensorRT have no build for a later Python yet.
+VERSION := $(shell cat .python-version)
+# pyenv's shim runs only a version that is selected. Without pyenv, the variable does nothing.
+PYTHON ?= PYENV_VERSION=$(VERSION) python$(VERSION)
+NO_PYTHON := deploykit needs Python $(VERSION), which was not found. Install it with `pyenv install $(VERSION)`, with \
+	`uv python install $(VERSION)` or from python.org, or name it with `make PYTHON=/path/to/python`.
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 # Without its CUDA dependencies, which building an engine does not need.
@@ -19,8 +24,8 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/hadolint Dockerfile.jetson
 
-# What JetPack 6 has: Python 3.10, numpy 1.26 and no PyTorch. It tests the wheel, and not the checkout.
-PYTHON310 ?= python3.10
+# As on a board: see requirements/portable.txt. It tests the wheel, and not the checkout.
+PYTHON310 ?= PYENV_VERSION=3.10 python3.10
 PORTABLE := .venv-portable/bin
 test-portable:
 	$(PYTHON310) -m venv --clear .venv-portable
@@ -36,8 +41,10 @@ bench: .venv/installed-bench
 acceptance: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(SECTIONS)
 
-.venv/installed: pyproject.toml $(wildcard requirements/*)
-	test -d .venv || $(PYTHON) -m venv .venv
+.venv/installed: pyproject.toml .python-version $(wildcard requirements/*)
+	@$(PYTHON) --version 2>/dev/null || { echo '$(NO_PYTHON)' >&2; exit 1; }
+	@# An environment that another Python made is replaced.
+	test "$$($(BIN)/python --version 2>/dev/null)" = "$$($(PYTHON) --version)" || $(PYTHON) -m venv --clear .venv
 	$(PIP) --editable .
 	touch $@
 

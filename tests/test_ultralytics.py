@@ -65,6 +65,24 @@ def untrained(ultralytics, name):
     return predict(conf=conf)[0], conf
 
 
+def in_their_order(found, indices, wanted):
+    """Scores that nearly tie come in an order that depends on the CPU, so each of theirs takes the closest of ours."""
+    boxes = wanted.obb or wanted.boxes
+    ours, theirs = (found.corners.mean(1), boxes.xywhr[:, :2]) if wanted.obb else (found.boxes, boxes.xyxy)
+    apart = np.abs(theirs.numpy()[:, None] - ours).sum(2) + 1e3 * (boxes.cls.numpy()[:, None] != found.classes)
+    apart += np.abs(boxes.conf.numpy()[:, None] / found.scores - 1)
+    if wanted.keypoints is not None:  # Boxes that are cut to the frame can be equal.
+        points = found.keypoints.clip(0, (320, 240, 1))
+        apart += np.abs(wanted.keypoints.data.numpy()[:, None] - points).sum((2, 3))
+    if wanted.masks is not None:
+        masks = np.array([cv2.resize(found.mask(index) * 1.0, (160, 120)) > 0.5 for index in range(len(found))])
+        apart += (masks != (wanted.masks.data[:, None, 20:140].numpy() > 0)).mean((2, 3))
+    left, order = list(indices), []
+    for distances in apart:
+        order.append(left.pop(distances[left].argmin()))
+    return order
+
+
 def assert_same(found, wanted):
     if wanted.probs is not None:
         np.testing.assert_allclose(found.probabilities, wanted.probs.data, rtol=1e-3)
@@ -72,14 +90,16 @@ def assert_same(found, wanted):
     boxes = wanted.obb or wanted.boxes
     # They drop a detection whose mask is empty.
     kept = [index for index in range(len(found)) if found.masks is None or found.masks[index].any()]
-    assert found.classes[kept].tolist() == boxes.cls.tolist() != []
+    assert len(kept) == len(boxes) > 0
+    kept = in_their_order(found, kept, wanted)
+    assert found.classes[kept].tolist() == boxes.cls.tolist()
     np.testing.assert_allclose(found.scores[kept], boxes.conf, rtol=1e-3)
     if wanted.obb:
-        np.testing.assert_allclose(np.sort(found.corners, 1), np.sort(boxes.xyxyxyxy, 1), atol=0.1)
+        np.testing.assert_allclose(np.sort(found.corners[kept], 1), np.sort(boxes.xyxyxyxy, 1), atol=0.1)
     else:
         np.testing.assert_allclose(found.boxes[kept], boxes.xyxy, atol=0.1)
     if wanted.keypoints is not None:
-        np.testing.assert_allclose(found.keypoints.clip(0, (320, 240, 1)), wanted.keypoints.data, atol=0.1)
+        np.testing.assert_allclose(found.keypoints[kept].clip(0, (320, 240, 1)), wanted.keypoints.data, atol=0.1)
     if wanted.masks is not None:  # Theirs are in the input's pixels: half the size, below 20 rows of border.
         for index, theirs in zip(kept, wanted.masks.data[:, 20:140].numpy() > 0, strict=True):
             left, top, right, bottom = (found.boxes[index] / 2).astype(int)

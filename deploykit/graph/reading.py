@@ -14,7 +14,7 @@ from deploykit.onnxkit.activations import in_activation
 from deploykit.onnxkit.nodes import attribute, constant, made_by, operands, shape_of, variables
 from deploykit.onnxkit.provenance import PCONVS_KEY, origin_of
 
-ROUTING = frozenset({"Concat", "Gather", "Resize", "Slice", "Split"})
+_ROUTING = frozenset({"Concat", "Gather", "Resize", "Slice", "Split"})
 FROZEN = "deploykit.frozen"  # Set on a node whose form the user chose.
 _REGION = "deploykit.region"
 
@@ -180,6 +180,13 @@ def _gather(node: ir.Node, value: ir.Value) -> Region | None:
     if indices is None or not _on_channels(node, value) or (np.diff(indices % shape_of(source)[1]) != 1).any():
         return None
     return _copies(node, [(source, channels_of(source)[int(indices[0]) :][: len(indices)])])
+
+
+def routes(node: ir.Node) -> bool:
+    """Whether a node passes features from one block to another. A crop is only the negative padding of one branch."""
+    if node.op_type == "Slice" and (axes := constant(node, 3)) is not None:
+        return bool((axes % len(shape_of(operands(node)[0])) < 2).any())
+    return node.op_type in _ROUTING
 
 
 def _slice(node: ir.Node, value: ir.Value) -> Region | None:

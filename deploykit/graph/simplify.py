@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx_ir as ir
-import onnxsim
 from onnx_ir.passes import common
 
 from deploykit.core.record import Tensors
@@ -34,6 +33,8 @@ def tidied(model: ir.Model, feeds: Tensors) -> ir.Model:
 
 def simplified(model: ir.Model, feeds: Tensors) -> ir.Model:
     """As `tidied`, with all that can be worked out ahead of time folded away."""
+    import onnxsim  # It takes a second to import, and brings in PyTorch wherever that is installed.
+
     light, weights = files.without_weights(model)
     return _prepared(files.with_weights(onnxsim.simplify(light, skipped_optimizers=_SKIPPED)[0], weights), model, feeds)
 

@@ -22,7 +22,7 @@ class Classification(Task):
         if self.signature.part("probabilities"):
             return values
         powers: Array = np.exp(values - values.max(1, keepdims=True))
-        return powers / powers.sum(1, keepdims=True)  # type: ignore[no-any-return]
+        return np.asarray(powers / powers.sum(1, keepdims=True))
 
     def decode(self, outputs: Tensors, row: int) -> Array:
         return np.asarray(self._probabilities(outputs)[row])

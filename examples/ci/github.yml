@@ -7,12 +7,12 @@ jobs:
   parity:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           lfs: true
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version: "3.14"
       - run: pip install "$DEPLOYKIT" ultralytics
         env:
           DEPLOYKIT: ${{ vars.DEPLOYKIT }}
@@ -20,7 +20,7 @@ jobs:
           deploykit check best.pt best_deploy --code .
           --junit parity.xml --report parity.html --markdown "$GITHUB_STEP_SUMMARY"
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: parity
           path: parity.*

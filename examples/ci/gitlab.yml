@@ -1,6 +1,6 @@
 # Add to .gitlab-ci.yml, and set the CI/CD variable DEPLOYKIT to a git URL or a path that pip can install.
 parity:
-  image: python:3.11
+  image: python:3.14
   script:
     - pip install "$DEPLOYKIT" ultralytics
     - pip install --force-reinstall --no-deps opencv-python-headless # This image has no display libraries.

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from deploykit.graph.affine import DeclinedError
 from deploykit.graph.draft import Draft
 from deploykit.graph.driver import Driver, Offer
-from deploykit.graph.reading import ROUTING, read
+from deploykit.graph.reading import read, routes
 from deploykit.graph.region import Region
 from deploykit.graph.writing import Spelling, Writer, spellings
 from deploykit.onnxkit.nodes import shape_of, sole_reader
@@ -45,12 +45,12 @@ class Cut:
 @dataclass
 class Search:
     driver: Driver
-    within_blocks: bool = False  # Stop at Slice and Concat, and at any tensor with a second reader.
+    within_blocks: bool = False  # Stop at channel slices and Concat, and at any tensor with a second reader.
     _costs: dict[ir.Node, float] = field(default_factory=dict)
 
     def region_of(self, value: ir.Value) -> Region | None:
         maker = value.producer()
-        if maker is None or maker.graph is not self.driver.graph or (self.within_blocks and maker.op_type in ROUTING):
+        if maker is None or maker.graph is not self.driver.graph or (self.within_blocks and routes(maker)):
             return None
         return read(value)
 
@@ -102,7 +102,8 @@ class Search:
         return sum(self._costs[node] for node in cut.nodes)
 
     def saving(self, cut: Cut) -> float:
-        return self._present_cost(cut) - sum(self.cheapest(*pair)[0] for pair in cut.kept.items())
+        saving = self._present_cost(cut) - sum(self.cheapest(*pair)[0] for pair in cut.kept.items())
+        return round(saving, 6)  # Or the last bit of a sum, which differs between Pythons, would break ties.
 
     def explore(self, cut: Cut) -> list[Cut]:
         """Takes the most promising removal again and again, and returns the best cuts on the way."""
