@@ -7,7 +7,7 @@ import sys
 from benchmarks import common
 
 SECTIONS = (
-    *("main_job", "speed", "scaling", "int8", "zoo", "gate", "int8_peers"),
+    *("limits", "main_job", "speed", "scaling", "int8", "zoo", "gate", "costly_faults", "int8_peers"),
     *("tensorrt_names", "docker", "host", "timing", "installing", "compare"),
 )
 WITHOUT_ASSETS = {"tensorrt_names", "docker", "installing", "compare"}

@@ -47,6 +47,12 @@ class Model:
     def data(self):
         return ("--data", DATA / self.dataset)
 
+    @property
+    def options(self):
+        """The same loading options and dataset, as the Python API takes them."""
+        words = (*self.loading, *self.data)
+        return {flag.removeprefix("--"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
+
 
 def _from_timm(name):
     return Model(f"{name}.pth", "cifar100", ("--arch", f"timm:{name}", "--imgsz", 128, "--resize", "stretch"))

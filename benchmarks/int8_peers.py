@@ -53,7 +53,7 @@ def _at_full_share(model):
     planner = planning.Int8Planner(
         graph, (), task_for(bundle.manifest.signature, 0.25), target, ExportOptions(), SILENT
     )
-    plan, _ = planner.plan(images.calibrate, images.search.first(8), lambda _: True)
+    plan = next(planner.plans(images.calibrate, images.search.first(8)))
     path.write_bytes(files.to_bytes(lower(graph, plan, target)))
     record(f"{model.name}: error with {judge().share(path)['share']:.0f}% of the work in INT8", error_of(model, path))
 

@@ -7,14 +7,16 @@ import numpy as np
 import onnx
 
 from deploykit.bundle.manifest import Role
-from deploykit.core.options import Limits, Precision, TaskName
+from deploykit.core.options import Precision, TaskName
 from deploykit.core.parallel import ordered_map
 from deploykit.core.plan import Plan
+from deploykit.gate import agreement
+from deploykit.gate.accuracy import Scores
+from deploykit.gate.policy import Policy
 from deploykit.onnxkit import files
 from deploykit.onnxkit.session import OrtRuntime, Session, session_options
-from deploykit.parity.accuracy import accuracy_measures, paired_accuracy
+from deploykit.onnxkit.simulation import precision_of
 from deploykit.pipeline.compiling import compiled
-from deploykit.precision.audit import precision_of
 from deploykit.targets import TARGETS, backend_of
 from deploykit.tasks import task_for
 from deploykit.tasks.mean_ap import MeanAp
@@ -64,15 +66,16 @@ class Judge:
         """The budget is the task's metric where there are labels, which is kinder to a peer than the whole gate."""
         task, name = self.task, self.task.signature.outputs[0].name
         decoded = list(ordered_map(lambda values: task.decode({name: run(values)}, 0), self.inputs))
-        measures, score = task.agreement(self._reference, decoded), None
-        error = 100 * measures[0].value
+        policy, score = Policy(Precision.INT8), None
+        readings = agreement.readings(task.agreement(self._reference, decoded), task, policy)
+        error = 100 * readings[0].value
         if task.signature.task is TaskName.DETECT:
             truth = [rows[rows[:, 4] >= task.conf][:, [5, 0, 1, 2, 3]] for rows in self._reference]
             error = 100 - MeanAp(decoded, truth)(np.ones(len(truth)))
         if self._labels:
-            accuracy = paired_accuracy(task, self._reference, decoded, self._labels, Limits())
-            measures, score = accuracy_measures(task, accuracy, Limits()), accuracy.exported
-        return Quality(error, score, all(each.value <= each.limit for each in measures))
+            scores = Scores(task, policy, self._reference, decoded, self._labels)
+            readings, score = list(scores.readings()), scores.accuracy.exported
+        return Quality(error, score, all(each.value <= each.limit for each in readings))
 
 
 def milliseconds(runners, values):

@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks.common import record
 from deploykit.core.options import SourceOptions
-from deploykit.data.batches import probe
+from deploykit.data.probes import probe
 from deploykit.graph import optimise
 from deploykit.models import C3k2Partial, GhostOneBottleneck, MobileOneBlock
 from deploykit.sources.source import Hints

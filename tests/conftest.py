@@ -15,7 +15,7 @@ ASSETS = Path(os.environ.get("DEPLOYKIT_ASSETS", ROOT.parent / "shared")).resolv
 DEMO, DEMO_DATA = ROOT / "examples" / "best.pt", ROOT / "calibration" / "demo"
 
 # A board runs `pytest -m gpu`, and has none of the packages that the other tests import.
-collect_ignore_glob = [] if importlib.util.find_spec("hypothesis") else ["test_*.py"]
+collect_ignore_glob = [] if importlib.util.find_spec("hypothesis") else ["test_*.py", "gate/*"]
 
 
 @pytest.fixture(autouse=True)

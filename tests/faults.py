@@ -1,5 +1,7 @@
 """Faults to plant in an export of the demo, each with the module that it lies in."""
 
+import hashlib
+import json
 import warnings
 
 import numpy as np
@@ -13,6 +15,39 @@ from torch.nn import functional
 
 def demo_model():
     return torch.load(DEMO, weights_only=False)["model"].float().eval()
+
+
+class Detailed(nn.Module):
+    def __init__(self, task, fault=0.0):
+        super().__init__()
+        self.detector, self.kind, self.fault = demo_model(), task, fault
+        self.names, self.stride = self.detector.names, self.detector.stride
+        if task == "pose":
+            self.kpt_shape = [2, 3]
+
+    def forward(self, images):
+        found = self.detector(images)
+        centre, size, score = found[:, :2], found[:, 2:4], found[:, 4:].amax(1, keepdim=True)
+        if self.kind == "obb":
+            return torch.cat([found, 0.2 * score + 0.3 + self.fault], 1)
+        if self.kind == "pose":
+            return torch.cat([found, centre + self.fault * size, score, centre - size / 2, score], 1)
+        brightness = nn.functional.avg_pool2d(images, 4)
+        darker = brightness.mean((2, 3), keepdim=True) - brightness
+        return torch.cat([found, score, score, score], 1), darker + self.fault
+
+
+class TopRows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.detector = demo_model()
+        self.names = self.detector.names
+
+    def forward(self, x):
+        y = self.detector(x).transpose(1, 2)
+        scores, labels = y[..., 4:].max(2, keepdim=True)
+        rows = torch.cat([y[..., :2] - y[..., 2:4] / 2, y[..., :2] + y[..., 2:4] / 2, scores, labels.float()], 2)
+        return rows.gather(1, scores.topk(50, 1).indices.expand(-1, -1, 6))
 
 
 def export(model, path, size=160, *, dynamic=False):
@@ -87,6 +122,14 @@ def insert_after(graph, node_name, *steps):
         graph.node.insert(
             index + number, helper.make_node(op_type, inputs, [output], f"{node_name}_{number}", **attributes)
         )
+
+
+def rehash(bundle):
+    """Makes the manifest accept the bundle's files as they are now, as if an export had written the fault."""
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    for artefact in manifest["artefacts"]:
+        artefact["sha256"] = hashlib.sha256((bundle / artefact["path"]).read_bytes()).hexdigest()
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
 
 
 def quantised(step):

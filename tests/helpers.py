@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from deploykit.core.options import PConvForm, SourceOptions
-from deploykit.data.batches import probe
+from deploykit.data.probes import probe
 from deploykit.graph import optimise
 from deploykit.onnxkit.session import Session
 from deploykit.sources.source import Hints
@@ -58,3 +58,7 @@ def operators(model):
 def save_checkpoint(path, model, size=32, **fields):
     torch.save({"model": model.eval(), "train_args": {"imgsz": size}} | fields, path)
     return Path(path)
+
+
+def failed_ids(result):
+    return {check.id for check in result.parity.checks if not check.passed}

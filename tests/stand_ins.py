@@ -36,6 +36,8 @@ class TensorRT:
         self.major, self.names, self.gpu = int(version.partition(".")[0]), NAMES[version], gpu
         self.dla_cores, self.error, self.obeys, self.output_gain, self.detailed = 0, None, True, 1, True
         self.during_build, self.loaded, self.cancelled = lambda: None, 0, False
+        self.inspected, self.starts = {"Conv", "Add", "Sub", "Mul", "Div", "Sigmoid"}, True
+        self.change_output = lambda values: values
         enums = {
             name: enum.IntEnum(name, {key: int(value) for key, value in (each.split("=") for each in names.split())})
             for name, names in self.names.items()
@@ -189,7 +191,7 @@ class TensorRT:
             get_tensor_shape=lambda name: [size if isinstance(size, int) else -1 for size in ports[name].shape],
             get_tensor_profile_shape=lambda name, _: profiles[name],
             create_engine_inspector=lambda: self.make("EngineInspector", get_engine_information=lambda _: description),
-            create_execution_context=lambda: self._context(Session(model), dtypes),
+            create_execution_context=lambda: self._context(Session(model), dtypes) if self.starts else None,
         )
 
     def _description(self, model):
@@ -202,9 +204,11 @@ class TensorRT:
             }
             read = {"Datatype": kind, "Format": "Linear"} if self.major > 10 else {"Format/Datatype": old[kind]}
             metadata = f"[ONNX Layer: {node.name}]\x1f[ONNX Layer: its activation]"
-            return {"Name": node.name, "LayerType": "CaskConvolution", "Inputs": [read], "Metadata": metadata}
+            layer_type = "CaskConvolution" if node.op_type == "Conv" else "PointWiseV2"
+            return {"Name": node.name, "LayerType": layer_type, "Inputs": [read], "Metadata": metadata}
 
-        layers = [layer(node) if self.detailed else node.name for node in model.graph if node.op_type == "Conv"]
+        shown = [node for node in model.graph if node.op_type in self.inspected]
+        layers = [layer(node) if self.detailed else node.name for node in shown]
         return json.dumps({"Layers": layers}).replace("\\u001f", "\x1f")
 
     def _context(self, session, dtypes):
@@ -235,7 +239,7 @@ class TensorRT:
         )
 
     def _run(self, session, feeds):
-        return {name: values * self.output_gain for name, values in session(feeds).items()}
+        return {name: self.change_output(values * self.output_gain) for name, values in session(feeds).items()}
 
 
 def array_at(address, shape, dtype):

@@ -140,7 +140,11 @@ def test_timings_are_kept_for_one_device_and_a_damaged_cache_is_dropped(board, b
     ("fault", "code", "said"),
     [
         ({"error": "Could not find any implementation"}, 2, "Could not find any implementation"),
-        ({"obeys": False}, 1, "PConvs that are not FP16 is 3"),
+        ({"obeys": False}, 1, "layers that had to be FP16 and are not is"),
+        ({"obeys": False}, 1, "layers that had to be FP32 and are not is 6"),
+        ({"starts": False}, 1, "cannot run the engine"),
+        ({"change_output": lambda y: y * np.float32([1, 1, 1, 1, 1, 0, 1, 1])[:, None]}, 1, "field 1 of scores"),
+        ({"change_output": lambda y: y + np.float32([1, 0, 0, 0, 0, 0, 0, 0])[:, None]}, 1, "field 0 of boxes"),
         ({"output_gain": 0.7}, 1, "the engine: "),
     ],
 )
@@ -171,6 +175,32 @@ def test_without_pycuda_the_layers_are_still_audited(bundle, monkeypatch):
     assert (result.verdict, "requirements/cuda.txt" in result.notes[0]) == ("built, not run", True)
     board.obeys = False
     assert not deploykit.build(bundle).passed
+
+
+def test_an_engine_that_was_not_run_never_replaces_a_verified_one(bundle, built, monkeypatch):
+    record = bundle / "model.engine.json"
+    verified = record.read_bytes()
+    install(monkeypatch, "10.3.0", cuda=False)
+    assert deploykit.build(bundle).engine.name == "model.unverified.engine"
+    assert record.read_bytes() == verified
+    built.unlink()
+    assert [deploykit.build(bundle).engine for _ in range(2)] == [built, built]
+
+
+def test_a_pin_that_the_inspector_does_not_show_is_unconfirmed_and_not_counted(board, bundle):
+    board.inspected = {"Conv"}
+    result = deploykit.build(bundle)
+    pins = {check.id for check in result.parity.checks if check.id.endswith("_pins")}
+    assert (result.passed, pins, len(result.unconfirmed)) == (True, {"engine.fp16_pins"}, 6)
+    assert "unconfirmed: head" in result.notes[0]
+
+
+def test_a_small_dynamic_model_is_verified_within_its_profile(monkeypatch):
+    folder = deploykit.export(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()), imgsz=48, dynamic=True).folder
+    install(monkeypatch, "10.3.0")
+    result = deploykit.build(folder)
+    assert result.passed
+    assert any("another_size" in check.id for check in result.parity.checks)
 
 
 def test_a_dataset_is_scored_on_the_engine(board, bundle, few_images):

@@ -1,18 +1,22 @@
 """Datasets, and the metrics that are computed on them."""
 
+import json
 import shutil
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
-from conftest import DEMO, run
+from conftest import DEMO, DEMO_DATA, run
 from helpers import save_checkpoint
 from torch import nn
 
 import deploykit
-from deploykit.data.drawing import draw
+from deploykit.bundle.reading import Bundle
+from deploykit.data.dataset import Dataset
+from deploykit.data.drawing import to_judge
 from deploykit.data.finding import open_dataset
+from deploykit.pipeline.images import choose_images
 from deploykit.tasks.mean_ap import MeanAp
 
 
@@ -21,16 +25,45 @@ def data(few_images):
     return Path(shutil.copytree(few_images, "data"))
 
 
-def test_a_single_folder_is_split_so_that_no_judged_image_calibrates(data):
-    drawn = draw(open_dataset(data / "images" / "train"), seed=0, hold_back=True)
-    assert (len(drawn.calibrate), len(drawn.judge)) == (11, 5)
-    assert not set(drawn.judge) & {*drawn.calibrate, *drawn.search}
+def names_of(images):
+    return {Path(file).name for file in images.files}
 
 
-def test_other_calibration_images_never_include_judged_ones(data):
-    judged = draw(open_dataset(data), seed=0, hold_back=True).judge
-    drawn = draw(open_dataset(data.resolve() / "images" / ".."), seed=0, hold_back=False, avoiding=judged)
-    assert not {Path(each).resolve() for each in drawn.calibrate} & {Path(each).resolve() for each in judged}
+@pytest.mark.parametrize("calib", [None, "data/images/train", "copy"])
+def test_no_judged_image_calibrates_however_the_folder_is_named(data, bundle, calib):
+    folder = data.resolve() / "images" / "train"
+    shutil.copytree(folder, "copy")
+    signature = Bundle.open(bundle).manifest.signature
+    images = choose_images(open_dataset(folder), calib and Path(calib), signature, seed=0, int8=True)
+    assert (len(images.calibrate.files), len(images.judge.files)) == (11, 5)
+    assert not names_of(images.judge) & (names_of(images.calibrate) | names_of(images.search))
+
+
+def test_check_leaves_out_the_images_that_calibrated(data):
+    result = deploykit.export(DEMO, precision="int8", data=data / "images" / "train")
+    shutil.copytree(data / "images" / "train", "moved")
+    assert deploykit.check(result.folder, data="moved").parity.images == result.parity.images == 5
+
+
+def test_a_bundle_cannot_be_judged_on_its_calibration_images_alone(bundle, data):
+    with pytest.raises(deploykit.DeploykitError, match="calibrated on every image"):
+        deploykit.check(bundle, data=data / "images" / "train")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_judged_images_cover_a_rare_class(seed):
+    images = [f"val/common/{n}.png" for n in range(5000)] + [f"val/rare/{n}.png" for n in range(8)]
+    images = [str(Path(image)) for image in images]
+    dataset = Dataset(Path("val"), images, names=("common", "rare"), has_class_folders=True)
+    drawn = to_judge(dataset, images, 100, seed, ())
+    assert (len(set(drawn)), sum("rare" in image for image in drawn)) == (100, 8)
+
+
+@pytest.mark.parametrize(("count", "judged"), [("7", 7), ("all", 128)])
+def test_val_images_says_how_many_judge(bundle, monkeypatch, count, judged):
+    monkeypatch.setattr("deploykit.pipeline.images.DEFAULT_VAL_IMAGES", 3)
+    outcome = run("check", bundle, "--data", DEMO_DATA, "--val-images", count, "--json")
+    assert json.loads(outcome.stdout)["parity"]["accuracy"]["images"] == judged
 
 
 def test_images_in_the_calibration_folder_are_found(data):

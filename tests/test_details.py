@@ -3,37 +3,15 @@
 from pathlib import Path
 
 import cv2
-import faults
 import numpy as np
 import pytest
-import torch
 from conftest import DEMO_DATA
-from torch import nn
+from faults import Detailed
 
 import deploykit
 
 IMAGE = DEMO_DATA / "images" / "val" / "000.jpg"
 MEASURES = {"segment": "mask mismatch", "pose": "keypoint drift", "obb": "angle mismatch"}
-
-
-class Detailed(nn.Module):
-    def __init__(self, task, fault=0.0):
-        super().__init__()
-        self.detector, self.kind, self.fault = faults.demo_model(), task, fault
-        self.names, self.stride = self.detector.names, self.detector.stride
-        if task == "pose":
-            self.kpt_shape = [2, 3]
-
-    def forward(self, images):
-        found = self.detector(images)
-        centre, size, score = found[:, :2], found[:, 2:4], found[:, 4:].amax(1, keepdim=True)
-        if self.kind == "obb":
-            return torch.cat([found, 0.2 * score + 0.3 + self.fault], 1)
-        if self.kind == "pose":
-            return torch.cat([found, centre + self.fault * size, score, centre - size / 2, score], 1)
-        brightness = nn.functional.avg_pool2d(images, 4)
-        darker = brightness.mean((2, 3), keepdim=True) - brightness
-        return torch.cat([found, score, score, score], 1), darker + self.fault
 
 
 @pytest.mark.parametrize("task", MEASURES)

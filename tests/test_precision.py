@@ -25,11 +25,12 @@ from deploykit.onnxkit import files
 from deploykit.onnxkit.nodes import name_of
 from deploykit.onnxkit.provenance import origin_of
 from deploykit.onnxkit.session import Session
+from deploykit.onnxkit.simulation import pins_of, simulate
 from deploykit.precision import audit, placement, statistics
 from deploykit.precision.eligibility import convolutions
 from deploykit.precision.equalisation import equalise
 from deploykit.precision.layers import weights_of
-from deploykit.precision.lowering import apply, pins_of, simulate
+from deploykit.precision.lowering import apply
 from deploykit.precision.rounding import round_weights
 from deploykit.targets import TARGETS
 

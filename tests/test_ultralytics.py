@@ -10,8 +10,8 @@ from conftest import DEMO_DATA
 
 import deploykit
 from deploykit.core.signature import Port, Preprocessing
-from deploykit.data.batches import probe
 from deploykit.data.preprocess import to_input
+from deploykit.data.probes import probe
 
 IMAGES = sorted((DEMO_DATA / "images" / "val").iterdir())[:8]
 FRAME = cv2.resize(cv2.imread(str(IMAGES[0])), (320, 240))

@@ -13,7 +13,7 @@ from deploykit.core.options import Precision
 from deploykit.core.plan import LayerPlan, Plan, Weights
 from deploykit.core.record import Array, Record, Tensors
 from deploykit.data.batches import Batch
-from deploykit.parity.comparison import Expected
+from deploykit.gate.samples import Expected
 
 
 class _StoredPlan(Record):

@@ -14,10 +14,11 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Record
 
 ENGINE, FAILED_ENGINE, ULTRALYTICS_ENGINE = "model.engine", "model.failed.engine", "model.ultralytics.engine"
+UNVERIFIED_ENGINE = "model.unverified.engine"
 # All that `build` writes, and so a new export removes.
 PATTERNS = tuple(
     f"{name}{suffix}"
-    for name in (ENGINE, FAILED_ENGINE, ULTRALYTICS_ENGINE, "model.rtx-sm*.engine")
+    for name in (ENGINE, FAILED_ENGINE, UNVERIFIED_ENGINE, ULTRALYTICS_ENGINE, "model.rtx-sm*.engine")
     for suffix in ("", ".json")
 )
 _MAGIC = (b"ftrt", b"ptrt")
@@ -27,6 +28,7 @@ class Origin(Record):
     tensorrt: str
     gpu: str | None  # None where pycuda was not there to ask.
     dla: int | None = None
+    verified: bool | None = None  # Whether it ran and passed the gate. deploykit 0.2 did not record that.
     sha256: str = ""  # Of the plan, since trtexec may write over it and leave this record.
 
 
@@ -62,6 +64,15 @@ def read_engine(path: Path) -> tuple[bytes, Origin | None]:
         if origin.sha256 == hashlib.sha256(plan).hexdigest():
             return plan, origin
     return plan, None
+
+
+def may_be_verified(path: Path, here: Origin) -> bool:
+    """Whether an engine lies at `path` that may have passed the gate, and that this TensorRT can still load."""
+    try:
+        _, origin = read_engine(path)
+    except DeploykitError:
+        return False
+    return origin is None or (origin.verified is not False and origin.tensorrt == here.tensorrt)
 
 
 def require_origin(path: Path, origin: Origin, here: Origin) -> None:

@@ -8,7 +8,7 @@ from deploykit.core.record import Record
 from deploykit.core.results import ExportResult
 from deploykit.core.signature import Signature
 
-FORMAT = 2  # Format 1 is the same, without the fields that have defaults.
+FORMAT = 3  # Each earlier format is the same, without some of the fields that have defaults.
 FILE_NAME = "manifest.json"
 
 
@@ -49,5 +49,8 @@ class Manifest(Versioned):
     signature: Signature
     conf: float
     max_drop: float | None
+    min_score: float | None = None
+    deviations: dict[str, list[float]] | None = None  # Of an FP16 or INT8 model from the reference, on the samples.
+    calibrated_on: tuple[str, ...] = ()  # The fingerprints of the images that must never judge it.
     result: ExportResult
     artefacts: tuple[Artefact, ...] = ()

@@ -6,9 +6,14 @@ from typing import Any
 
 import onnx_ir as ir
 import yaml
+from pydantic import ValidationError
 
-from deploykit.core.options import TaskName
+from deploykit.core.options import Precision, TaskName
+from deploykit.core.plan import PRECISION_KEY
 from deploykit.core.signature import Signature
+from deploykit.onnxkit.simulation import precision_of
+
+_SIGNATURE_KEY = "deploykit.signature"
 
 
 def suits_ultralytics(signature: Signature) -> bool:
@@ -34,8 +39,32 @@ def for_ultralytics(signature: Signature) -> dict[str, Any]:
 
 def describe(model: ir.Model, signature: Signature) -> None:
     model.producer_name, model.producer_version = "deploykit", None
-    model.metadata_props["deploykit.signature"] = signature.model_dump_json()
+    model.metadata_props[_SIGNATURE_KEY] = signature.model_dump_json()
     model.metadata_props.update({key: str(value) for key, value in for_ultralytics(signature).items()})
+
+
+def signature_in(model: ir.Model) -> Signature | None:
+    """Returns the signature that deploykit wrote into a model, if it has a whole one."""
+    try:
+        return Signature.model_validate_json(model.metadata_props.get(_SIGNATURE_KEY, ""))
+    except ValidationError:
+        return None
+
+
+def differences(model: ir.Model, signature: Signature, precision: Precision) -> list[str]:
+    """Returns what a model says about itself otherwise than a manifest with this signature and precision does."""
+    own = signature_in(model)
+    if own is None:
+        return ["the signature"]
+    found = [name for name, value in signature if getattr(own, name) != value]
+    described = for_ultralytics(signature)
+    found += [
+        key for key in ("names", "task") if key in described and model.metadata_props.get(key) != str(described[key])
+    ]
+    is_quantised = precision_of(model) is Precision.INT8
+    if model.metadata_props.get(PRECISION_KEY) != precision or is_quantised != (precision is Precision.INT8):
+        found.append("precision")
+    return list(dict.fromkeys(found))
 
 
 def beside(files: Iterable[str], signature: Signature) -> dict[str, bytes]:

@@ -13,8 +13,8 @@ from deploykit.bundle.manifest import FILE_NAME, FORMAT, Artefact, Manifest, Rol
 from deploykit.core.errors import DeploykitError
 from deploykit.core.plan import Plan
 from deploykit.core.target import Dialect, TargetSpec
+from deploykit.gate.samples import Expected
 from deploykit.onnxkit import files
-from deploykit.parity.comparison import Expected
 from deploykit.precision.lowering import lower
 from deploykit.targets import in_one_of, target_named
 

@@ -15,8 +15,8 @@ from deploykit.bundle.reading import Bundle
 from deploykit.core.errors import DeploykitError
 from deploykit.core.plan import Plan
 from deploykit.core.results import ExportResult
+from deploykit.gate.samples import Expected
 from deploykit.onnxkit import files
-from deploykit.parity.comparison import Expected
 
 MODEL, REPORT, TRTEXEC, _RESULT = "model.onnx", "report.html", "trtexec.sh", "result.json"
 

@@ -10,6 +10,7 @@ import typer
 from deploykit.cli.bench import bench
 from deploykit.cli.build import build
 from deploykit.cli.check import check
+from deploykit.cli.common import with_exit_codes
 from deploykit.cli.doctor import doctor
 from deploykit.cli.export import export
 from deploykit.cli.inspect import inspect
@@ -18,14 +19,14 @@ from deploykit.cli.predict import predict
 
 app = typer.Typer(
     help="From a trained vision checkpoint to a fast, verified model on an edge device.",
-    epilog="Exit codes: 0 done, 1 a gate failed, 2 the input or the machine is at fault.",
+    epilog="Exit codes: 0 done, 1 a gate failed, 2 the input or the machine is at fault, 3 deploykit crashed.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
 for command in (export, check, build, predict, bench, package, inspect, doctor):
-    app.command()(command)
+    app.command()(with_exit_codes(command))
 
 
 def _print_version(asked: bool) -> None:

@@ -19,7 +19,7 @@ def bench(
 ) -> None:
     """Measure a bundle's latency and throughput, stage by stage."""
     typed = dict(locals())
-    with common.running(as_json):
+    with common.running():
         options = common.options_from(BenchOptions, typed)
         from deploykit.pipeline.bench import bench
         from deploykit.report import terminal, wording

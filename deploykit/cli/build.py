@@ -9,6 +9,7 @@ from deploykit.core.options import BuildOptions
 def build(
     bundle: common.Bundle,
     data: common.Data = None,
+    val_images: common.ValImages = None,
     dla: Annotated[int | None, Option(metavar="N", help="Use this DLA core, and the GPU for what it lacks.")] = None,
     workspace: Annotated[
         float | None, Option(metavar="GIB", help="Scratch memory, if not a quarter of what is free.")
@@ -21,10 +22,10 @@ def build(
 ) -> None:
     """Build a bundle's TensorRT engine on the device that will run it, and verify it there."""
     typed = dict(locals())
-    with common.running(as_json):
+    with common.running():
         options = common.options_from(BuildOptions, typed)
         from deploykit.pipeline.build import build
         from deploykit.report import terminal, wording
 
         result = build(bundle, options, terminal.Bars())
-    common.show(result, str(bundle), wording.build_rows(result), result.notes, as_json=as_json, passed=result.passed)
+    common.show(result, str(bundle), wording.build_rows(result), result.notes, as_json=as_json)

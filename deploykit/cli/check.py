@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from deploykit.cli import common
-from deploykit.core.options import CheckOptions
+from deploykit.core.options import CheckOptions, Precision
 
 
 def check(
@@ -15,7 +15,11 @@ def check(
     data: common.Data = None,
     engine: common.Engine = None,
     max_drop: common.MaxDrop = None,
-    min_score: Annotated[float | None, Option(metavar="POINTS", help="The worst score that passes.")] = None,
+    min_score: common.MinScore = None,
+    val_images: common.ValImages = None,
+    precision: Annotated[
+        Precision | None, Option(help="The precision to expect. An FP16 or INT8 file needs this, or labelled images.")
+    ] = None,
     atol: Annotated[float | None, Option(help="Hold each value to atol + rtol * |reference| instead.")] = None,
     rtol: Annotated[float | None, Option(help="See --atol.")] = None,
     conf: common.Conf = None,
@@ -32,12 +36,13 @@ def check(
     std: common.Std = None,
     bgr: common.Bgr = None,
     resize: common.ResizeMode = None,
+    interpolation: common.Filter = None,
     seed: common.Seed = 0,
     as_json: common.Json = False,
 ) -> None:
     """The parity gate: does an export still compute what the model does?"""
     typed = dict(locals())
-    with common.running(as_json):
+    with common.running():
         options = common.options_from(CheckOptions, typed)
         from deploykit.pipeline.check import check
         from deploykit.report import terminal, wording
@@ -49,5 +54,4 @@ def check(
         (*wording.layer_rows(result.layers), *wording.parity_rows(result.parity)),
         result.notes,
         as_json=as_json,
-        passed=result.parity.passed,
     )

@@ -21,6 +21,8 @@ def export(
     data: common.Data = None,
     calib: Annotated[Path | None, Option(metavar="PATH", help="Other images to calibrate on.")] = None,
     max_drop: common.MaxDrop = None,
+    min_score: common.MinScore = None,
+    val_images: common.ValImages = None,
     conf: common.Conf = None,
     keep_float: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Modules to keep out of INT8. Repeatable.")
@@ -39,12 +41,13 @@ def export(
     std: common.Std = None,
     bgr: common.Bgr = None,
     resize: common.ResizeMode = None,
+    interpolation: common.Filter = None,
     seed: common.Seed = 0,
     as_json: common.Json = False,
 ) -> None:
     """Rewrite, quantise and verify a model, and write its bundle."""
     typed = dict(locals())
-    with common.running(as_json):
+    with common.running():
         options = common.options_from(ExportOptions, typed)
         from deploykit.pipeline.export import export
         from deploykit.report import terminal, wording
@@ -52,4 +55,4 @@ def export(
         result = export(model, options, terminal.Bars())
     rows = (*wording.export_rows(result), *wording.next_rows(result))
     notes = (*result.notes, *(result.engine.notes if result.engine else ()))
-    common.show(result, wording.headline(result), rows, notes, as_json=as_json, passed=result.passed)
+    common.show(result, wording.headline(result), rows, notes, as_json=as_json)

@@ -16,7 +16,7 @@ def inspect(
 ) -> None:
     """Show a model's blocks, what would be rewritten, and which targets can run it. Writes nothing."""
     typed = dict(locals())
-    with common.running(as_json):
+    with common.running():
         options = common.options_from(InspectOptions, typed)
         from deploykit.pipeline.inspect import inspect
         from deploykit.report import terminal, wording

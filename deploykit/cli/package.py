@@ -18,7 +18,7 @@ def package(
 ) -> None:
     """Write a Triton model repository, or a DeepStream configuration."""
     typed = dict(locals())
-    with common.running(as_json):
+    with common.running():
         options = common.options_from(PackageOptions, typed)
         from deploykit.pipeline.package import package
 

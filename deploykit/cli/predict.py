@@ -23,7 +23,7 @@ def predict(
 ) -> None:
     """Run a bundle, and write drawn results and JSON."""
     typed = dict(locals())
-    with common.running(as_json):
+    with common.running():
         options = common.options_from(PredictOptions, typed)
         from deploykit.pipeline.predict import predict
         from deploykit.report import terminal, wording

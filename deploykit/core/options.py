@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from typing import Literal
 
 from deploykit.core.errors import DeploykitError
 
 DEFAULT_CONF, DEFAULT_IOU = 0.25, 0.7
+DEFAULT_VAL_IMAGES = 1000
+PREPROCESSING_OPTIONS = ("resize", "interpolation", "mean", "std", "bgr")
+ImageCount = int | Literal["all"]
 
 
 class Choice(str, Enum):
@@ -34,6 +38,15 @@ class Resize(Choice):
     LETTERBOX = "letterbox"
     STRETCH = "stretch"
     CROP = "crop"
+    SQUASH = "squash"  # As timm names it: stretched a little past the input's size, and then cropped.
+
+
+class Interpolation(Choice):
+    """OpenCV's bilinear filter does not antialias. The others are Pillow's, which do, as in torchvision and timm."""
+
+    OPENCV = "opencv"
+    BILINEAR = "bilinear"
+    BICUBIC = "bicubic"
 
 
 class TaskName(Choice):
@@ -71,6 +84,16 @@ def _require_probability(flag: str, value: float | None) -> None:
         raise DeploykitError(f"{flag} {value} is out of range.", "Give a value between 0 and 1.")
 
 
+def _require_not_negative(flag: str, value: float | None) -> None:
+    if value is not None and not value >= 0:
+        raise DeploykitError(f"{flag} is {value}.", "Give 0 or more.")
+
+
+def _require_image_count(count: ImageCount | None) -> None:
+    if isinstance(count, int) and count < 1:
+        raise DeploykitError(f"--val-images is {count}.", "Give 1 or more, or `all`.")
+
+
 def _require_positive(flag: str, value: float | None) -> None:
     if value is not None and not 0 < value < math.inf:
         raise DeploykitError(f"{flag} is {value}.", "Give a number above 0.")
@@ -91,6 +114,7 @@ class SourceOptions:
     std: Sequence[float] | None = None
     bgr: bool | None = None
     resize: Resize | None = None
+    interpolation: Interpolation | None = None
 
     def __post_init__(self) -> None:
         if self.size and min(self.size) < 1:
@@ -116,51 +140,36 @@ class InspectOptions(SourceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
-    """The user's own, in place of those that go with a precision and a task."""
-
-    max_drop: float | None = None
-    min_score: float | None = None
-    atol: float | None = None
-    rtol: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and not value >= 0:
-                raise DeploykitError(f"--{name.replace('_', '-')} is {value}.", "Give 0 or more.")
-
-    @property
-    def elementwise(self) -> bool:
-        return self.atol is not None or self.rtol is not None
-
-
-@dataclass(frozen=True, kw_only=True)
 class GateOptions(SourceOptions):
     max_drop: float | None = None
+    min_score: float | None = None
+    val_images: ImageCount | None = None
     conf: float | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _require_not_negative("--max-drop", self.max_drop)
+        _require_not_negative("--min-score", self.min_score)
+        _require_image_count(self.val_images)
         _require_probability("--conf", self.conf)
-        if self.seed < 0:
-            raise DeploykitError(f"--seed is {self.seed}.", "Give 0 or more.")
-        _ = self.limits  # They check themselves.
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(**{field.name: getattr(self, field.name, None) for field in fields(Limits)})
+        _require_not_negative("--seed", self.seed)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions(GateOptions):
-    min_score: float | None = None
+    precision: Precision | None = None
     atol: float | None = None
     rtol: float | None = None
     junit: Path | None = None
     markdown: Path | None = None
     report: Path | None = None
     engine: Path | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_not_negative("--atol", self.atol)
+        _require_not_negative("--rtol", self.rtol)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,9 +203,13 @@ class BuildOptions:
     dla: int | None = None
     workspace: float | None = None  # In GiB.
     data: Path | None = None
+    val_images: ImageCount | None = None
     ultralytics: bool = False
 
     def __post_init__(self) -> None:
+        _require_image_count(self.val_images)
+        if self.val_images and not self.data:
+            raise DeploykitError("--val-images draws from a dataset, and there is none.", "Name one with --data.")
         _require_positive("--workspace", self.workspace)
         if self.compute_capability and (self.dla is not None or self.data):
             raise DeploykitError(

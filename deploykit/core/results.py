@@ -19,19 +19,50 @@ class Verdict(Choice):
     BUILT = "built, not run"
 
 
-class Check(Record):
-    """One measured figure, and the most that it may be."""
+class Grounds(Choice):
+    """The strongest evidence that a result rests on."""
 
+    LABELS = "labels"
+    AGREEMENT = "agreement"
+    NUMBERS = "numbers"
+
+
+class Place(Choice):
+    """Where the model under test ran."""
+
+    SIMULATION = "simulation"
+    RUNTIME = "runtime"
+    DEVICE = "device"
+
+
+class Result(Record):
+    """What a command returns. One that checks nothing has passed once it has finished."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return self._has_passed()
+
+    def _has_passed(self) -> bool:
+        return True
+
+
+class Check(Record):
+    """One measured figure, and the most that it may be. Bundle formats 1 and 2 record no id and no count."""
+
+    id: str = ""  # It is the same in every run, whatever the wording and the options.
     subject: str
     name: str
     value: float
     limit: float
+    compared: int | None = None  # How many values, images, classes or layers the figure comes from.
+    problem: str = ""  # What is wrong, where a sentence says it better than the figure.
     remedy: str = ""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
-        return self.value <= self.limit  # False for NaN.
+        return self.compared != 0 and self.value <= self.limit  # A NaN is never within a limit.
 
 
 class Accuracy(Record):
@@ -45,6 +76,16 @@ class Accuracy(Record):
     drop_interval: tuple[float, float]  # Paired 95% bootstrap.
     max_drop: float
     by_class: list[tuple[str, float, float]]  # Its name, the reference's score and the export's.
+    images_to_settle: int | None = None  # About how many more would bring the whole interval inside the budget.
+
+
+class DetectionChanges(Record):
+    """How the detections that a user sees, at the `--conf` in use, differ between the reference and the export."""
+
+    conf: float
+    reference: int
+    lost: int
+    gained: int
 
 
 class Divergence(Record):
@@ -63,11 +104,14 @@ class LayerError(Record):
 
 class Parity(Record):
     verdict: Verdict
-    precision: Precision  # As read from the graph.
+    evidence: Grounds | None = None  # Bundle formats 1 and 2 record neither this nor the place.
+    place: Place | None = None
+    precision: Precision  # The one whose limits were applied.
     runtime: str
     images: int
     checks: tuple[Check, ...]
     agreement: dict[str, float]  # How far the decoded results differ.
+    detections: DetectionChanges | None = None
     accuracy: Accuracy | None
     divergence: Divergence | None
     worst_layers: tuple[LayerError, ...]
@@ -87,11 +131,15 @@ class EngineLayer(Record):
     nodes: tuple[str, ...]  # The ONNX nodes that it does the work of.
 
 
-class CheckResult(Record):
+class CheckResult(Result):
     subject: str
     parity: Parity
     notes: tuple[str, ...]
     layers: tuple[EngineLayer, ...] = ()
+    unconfirmed: tuple[str, ...] = ()  # The pinned nodes whose precision the engine's inspector does not show.
+
+    def _has_passed(self) -> bool:
+        return self.parity.passed
 
 
 class Block(Record):
@@ -129,7 +177,7 @@ class Rewrites(Record):
     timings: tuple[Timing, ...] = ()
 
 
-class Inspection(Record):
+class Inspection(Result):
     source: str
     target: str
     rewrites: Rewrites
@@ -140,24 +188,23 @@ class Inspection(Record):
     notes: tuple[str, ...]
 
 
-class BuildResult(Record):
+class BuildResult(Result):
     engine: Path
     engine_bytes: int
     tensorrt: str
     verdict: Verdict
     device: str = ""
     layers: tuple[EngineLayer, ...] = ()
-    checks: tuple[Check, ...] = ()  # Of the layers' precisions.
+    checks: tuple[Check, ...] = ()  # For an engine that was not run. Otherwise they are in `parity`.
+    unconfirmed: tuple[str, ...] = ()  # The pinned nodes whose precision the inspector does not show.
     parity: Parity | None = None
     notes: tuple[str, ...] = ()
 
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def passed(self) -> bool:
+    def _has_passed(self) -> bool:
         return self.verdict is not Verdict.FAILED
 
 
-class PredictResult(Record):
+class PredictResult(Result):
     folder: Path
     images: int
     objects: int | None  # None for a task that finds none.
@@ -165,7 +212,7 @@ class PredictResult(Record):
     notes: tuple[str, ...]
 
 
-class PackageResult(Record):
+class PackageResult(Result):
     folder: Path
     files: tuple[Path, ...]
     notes: tuple[str, ...]
@@ -186,7 +233,7 @@ class Speed(Record):
     images_per_second: float
 
 
-class BenchResult(Record):
+class BenchResult(Result):
     frame: tuple[int, ...] | None  # Its height and width, for a model that reads images.
     batch: int
     power_mode: str | None
@@ -202,16 +249,14 @@ class Finding(Record):
     blocks: bool = False  # Otherwise a fix is only needed for a job that this machine may never get.
 
 
-class Diagnosis(Record):
+class Diagnosis(Result):
     findings: tuple[Finding, ...]
 
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def passed(self) -> bool:
+    def _has_passed(self) -> bool:
         return not any(finding.blocks for finding in self.findings)
 
 
-class ExportResult(Record):
+class ExportResult(Result):
     source: str
     folder: Path  # The bundle, or after a failed gate the folder with the report.
     target: str
@@ -224,8 +269,8 @@ class ExportResult(Record):
     pconvs_in_fp16: int
     parity: Parity
     notes: tuple[str, ...]
+    plans_judged: int = 1  # Each plan that the gate refuses is followed by a safer one.
     engine: BuildResult | None = None
 
-    @property
-    def passed(self) -> bool:
+    def _has_passed(self) -> bool:
         return self.parity.passed and (self.engine is None or self.engine.passed)

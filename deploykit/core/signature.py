@@ -1,9 +1,12 @@
 """The two ends of a model: what goes in, and what each piece of the output means."""
 
 import math
+from collections.abc import Mapping
 
-from deploykit.core.options import Resize, TaskName
+from deploykit.core.options import Interpolation, Resize, TaskName
 from deploykit.core.record import Array, Record, Tensors
+
+SMALLEST_SIDE = 32  # Of a dynamic image input, in pixels.
 
 
 class Preprocessing(Record):
@@ -13,11 +16,17 @@ class Preprocessing(Record):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     bgr: bool = False
-    crop_fraction: float = 1.0  # The share of the image that `crop` keeps.
+    crop_fraction: float = 1.0  # The share of the image that `crop` and `squash` keep.
+    interpolation: Interpolation = Interpolation.OPENCV
 
     def __str__(self) -> str:
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
-        return f"{self.resize}, {'BGR' if self.bgr else 'RGB'}, mean {mean}, std {std}"
+        resize = str(self.resize)
+        if self.resize in (Resize.CROP, Resize.SQUASH) and self.crop_fraction != 1:
+            resize += f" to {self.crop_fraction:g} of the image"
+        if self.interpolation is not Interpolation.OPENCV:
+            resize += f", antialiased {self.interpolation}"
+        return f"{resize}, {'BGR' if self.bgr else 'RGB'}, mean {mean}, std {std}"
 
 
 class Port(Record):
@@ -48,9 +57,12 @@ class Port(Record):
         """With another size on each dynamic axis: one more in the batch, and height and width unlike each other."""
         step, first_side = math.lcm(stride, 32), 1 if self.takes_frames else 2
         growth = {axis: max(step * (axis + 1 - first_side), 1) if axis else 1 for axis in self.dynamic_axes}
-        return self.model_copy(
-            update={"shape": tuple(size + growth.get(axis, 0) for axis, size in enumerate(self.shape))}
-        )
+        return self.resized({axis: self.shape[axis] + more for axis, more in growth.items()})
+
+    def resized(self, sizes: Mapping[int, int]) -> "Port":
+        """Returns the port with these sizes, on those of the axes that are dynamic."""
+        shape = (sizes.get(axis, size) if axis in self.dynamic_axes else size for axis, size in enumerate(self.shape))
+        return self.model_copy(update={"shape": tuple(shape)})
 
 
 class Part(Record):
@@ -61,6 +73,7 @@ class Part(Record):
     axis: int = 0
     start: int = 0
     stop: int | None = None
+    discrete: bool = False  # Its values name classes or places, so they are equal or not, and never close.
 
     def of(self, outputs: Tensors) -> Array:
         whole = outputs[self.output]

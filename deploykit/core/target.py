@@ -1,7 +1,7 @@
 """What the rest of the toolchain may know about a place that a model runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Protocol
@@ -41,6 +41,11 @@ class Backend(Protocol):
 
     def int8_convolutions(self, model: "ir.Model", converted: Mapping[str, bytes], feeds: Tensors) -> int:
         """How many run in INT8, by the runtime's own profile. Only a target with INT8 has this."""
+
+    def fp16_overflows(
+        self, model: "ir.Model", converted: Mapping[str, bytes], inputs: Iterable[Tensors]
+    ) -> dict[str, bool]:
+        """For each tensor that may be FP16, whether it leaves that range. Only a target with FP16 has this."""
 
 
 class CostModel(Protocol):

@@ -1,4 +1,4 @@
-"""Model inputs, one batch at a time: from image files, and from seeded probes."""
+"""Model inputs, one batch at a time: from image files or from arrays."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from deploykit.core.errors import DeploykitError
-from deploykit.core.options import Resize
 from deploykit.core.record import Array, Tensors
-from deploykit.core.signature import Port, Preprocessing, Signature
+from deploykit.core.signature import Signature
 from deploykit.data.arrays import matched
 from deploykit.data.dataset import Dataset
 from deploykit.data.preprocess import Placement, to_input
@@ -97,30 +96,3 @@ class ImageSet:
             )
         boxes[:, 1:] = boxes[:, 1:] * np.tile(placement[2:], 2) + np.tile(placement[:2], 2)
         return boxes
-
-
-def probe(inputs: Sequence[Port], how: Preprocessing | None, seed: int) -> Batch:
-    """Coloured blobs for an image input, since grey datasets hide swapped channels. Noise for any other."""
-    rng = np.random.default_rng(seed)
-
-    def values(port: Port) -> Array:
-        if not port.is_image:
-            return rng.random(port.shape) * (1 if port.dtype.startswith("float") else 2)
-        blobs = rng.integers(256, size=(port.shape[0], 12, 12, 3), dtype=np.uint8)
-        stretched = (how or Preprocessing()).model_copy(update={"resize": Resize.STRETCH})
-        return to_input(list(blobs), port, stretched)[0]
-
-    return Batch({port.name: np.asarray(values(port), port.dtype) for port in inputs})
-
-
-def probes(signature: Signature, seed: int = 0) -> list[Batch]:
-    """At least two inputs. Where the model is dynamic, the second batch has another shape."""
-    first, grown = signature.inputs[0], [port.grown(signature.stride) for port in signature.inputs]
-    has_two = first.is_image and first.shape[0] > 1 and grown == list(signature.inputs)
-    shapes = [signature.inputs] if has_two else [signature.inputs, grown]
-    return [probe(ports, signature.preprocessing, 2 * seed + index) for index, ports in enumerate(shapes)]
-
-
-def one_of_each_shape(signature: Signature) -> list[Tensors]:
-    dynamic = any(port.dynamic_axes for port in signature.inputs)
-    return [batch.feeds for batch in probes(signature)[: 1 + dynamic]]

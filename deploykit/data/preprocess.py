@@ -1,5 +1,6 @@
 """From an image file to the numbers that a model reads."""
 
+import math
 from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
@@ -7,14 +8,16 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from deploykit.core import sizes
-from deploykit.core.options import Resize
+from deploykit.core.options import Interpolation, Resize
 from deploykit.core.record import Array
 from deploykit.core.signature import Port, Preprocessing
 
 LETTERBOX_GREY = 114
 CROP_MARGIN = 1.2  # PFLD's training crop is a square this much larger than the points' box.
+_PILLOW_FILTERS = {Interpolation.BILINEAR: Image.Resampling.BILINEAR, Interpolation.BICUBIC: Image.Resampling.BICUBIC}
 
 
 class Placement(NamedTuple):
@@ -52,7 +55,8 @@ class Canvas:
             for plane, (gain, offset) in zip(slot.transpose(2, 0, 1) if frames else slot, self._scaling, strict=True):
                 plane.fill(LETTERBOX_GREY if frames else LETTERBOX_GREY * gain + offset)
         self._placements[row] = placement
-        pixels = _resized(image, height, width)[max(-top, 0) :, max(-left, 0) :][:rows, :columns]
+        resized = _resized(image, height, width, self._how.interpolation)
+        pixels = resized[max(-top, 0) :, max(-left, 0) :][:rows, :columns]
         if self._port.channels == 1:
             pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)[..., None]
         shown = np.s_[max(top, 0) : max(top, 0) + pixels.shape[0], max(left, 0) : max(left, 0) + pixels.shape[1]]
@@ -72,8 +76,10 @@ def to_input(images: Sequence[Array], port: Port, how: Preprocessing) -> tuple[A
     return canvas.values.astype(port.dtype, copy=False), placements
 
 
-def _resized(image: Array, height: int, width: int) -> Array:
-    """Bilinear. At an odd whole ratio, as from 1080p to 640, each sample falls on one pixel and needs no blending."""
+def _resized(image: Array, height: int, width: int, interpolation: Interpolation) -> Array:
+    if interpolation in _PILLOW_FILTERS:
+        return np.asarray(Image.fromarray(image).resize((width, height), _PILLOW_FILTERS[interpolation]))
+    # At an odd whole ratio, as from 1080p to 640, each sample falls on one pixel and needs no blending.
     ratio = image.shape[0] // height
     if ratio % 2 == 0 or image.shape[:2] != (ratio * height, ratio * width):
         return cv2.resize(image, (width, height))
@@ -100,12 +106,28 @@ def face_square(points: Array) -> tuple[Array, int]:
 
 
 def _placed(shape: tuple[int, ...], size: tuple[int, int], how: Preprocessing) -> Placement:
-    height, width = rows, columns = size
-    if how.resize is not Resize.STRETCH:
-        ratios = (height / shape[0], width / shape[1])
-        scale = min(ratios) if how.resize is Resize.LETTERBOX else max(ratios) / how.crop_fraction
-        rows, columns = (max(round(side * scale), 1) for side in shape[:2])
+    height, width = size
+    if how.resize is Resize.STRETCH:
+        return Placement(0, 0, width, height)
+    if how.resize is Resize.SQUASH or (how.resize is Resize.CROP and how.interpolation in _PILLOW_FILTERS):
+        return _cropped_as_by_torchvision(shape, size, how)
+    ratios = (height / shape[0], width / shape[1])
+    scale = min(ratios) if how.resize is Resize.LETTERBOX else max(ratios) / how.crop_fraction
+    rows, columns = (max(round(side * scale), 1) for side in shape[:2])
     return Placement((width - columns) // 2, (height - rows) // 2, columns, rows)
+
+
+def _cropped_as_by_torchvision(shape: tuple[int, ...], size: tuple[int, int], how: Preprocessing) -> Placement:
+    """Rounds as timm and torchvision do, since a crop that is one pixel off already changes some answers."""
+    height, width = size
+    rows, columns = (math.floor(side / how.crop_fraction) for side in size)
+    if how.resize is Resize.CROP and height == width:
+        shortest, wanted = min(shape[:2]), rows
+        rows, columns = (int(wanted * side / shortest) for side in shape[:2])
+    elif how.resize is Resize.CROP:
+        shrink = min(shape[0] / rows, shape[1] / columns)
+        rows, columns = (round(side / shrink) for side in shape[:2])
+    return Placement(-round((columns - width) / 2), -round((rows - height) / 2), columns, rows)
 
 
 def _scaling(port: Port, how: Preprocessing) -> list[tuple[float, float]]:

@@ -101,10 +101,10 @@ def label_file(image: str) -> Path:
     return (Path(before or os.sep, "labels", after) if found else Path(image)).with_suffix(".txt")
 
 
-def first_class(image: str) -> str:
-    """As written, so that it serves pose and other labels too."""
+def classes_in(image: str) -> list[str]:
+    """Returns the class of each of an image's labels. It is left as text, so that every kind of label will do."""
     file = label_file(image)
-    return next((line.split()[0] for line in text_lines(file) if line.strip()), "") if file.exists() else ""
+    return [line.split()[0] for line in text_lines(file) if line.strip()] if file.exists() else []
 
 
 def read_boxes(image: str, *, then_keypoints: bool = False) -> Array:

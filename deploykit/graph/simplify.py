@@ -1,5 +1,10 @@
 """Constant folding and general clean-up, by onnxsim."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -36,7 +41,22 @@ def simplified(model: ir.Model, feeds: Tensors) -> ir.Model:
     import onnxsim  # It takes a second to import, and brings in PyTorch wherever that is installed.
 
     light, weights = files.without_weights(model)
-    return _prepared(files.with_weights(onnxsim.simplify(light, skipped_optimizers=_SKIPPED)[0], weights), model, feeds)
+    with _without_standard_error():
+        simple, _ = onnxsim.simplify(light, skipped_optimizers=_SKIPPED)
+    return _prepared(files.with_weights(simple, weights), model, feeds)
+
+
+@contextmanager
+def _without_standard_error() -> Iterator[None]:
+    """onnxsim's C++ prints that it "failed to run" each constant that it only folds in a later round."""
+    original = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
 
 
 def _gather_constants(model: ir.Model) -> None:

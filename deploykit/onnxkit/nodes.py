@@ -24,6 +24,26 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def ancestors(values: Iterable[ir.Value], stop: Container[ir.Node] = ()) -> set[ir.Node]:
+    """Returns the nodes that these tensors are computed from, going back no further than the nodes in `stop`."""
+    found: set[ir.Node] = set()
+    pending = [value.producer() for value in values]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found and node not in stop:
+            found.add(node)
+            pending += node.predecessors()
+    return found
+
+
+def depending_on_input(graph: ir.Graph) -> set[ir.Value]:
+    """Returns the tensors that depend on the input's values, and not just on its shape."""
+    live = set(graph.inputs)
+    for node in graph:
+        if node.op_type != "Shape" and not live.isdisjoint(operands(node)):
+            live.update(node.outputs)
+    return live
+
+
 def variables(node: ir.Node) -> list[ir.Value]:
     """The inputs that are computed at run time."""
     return [value for value in operands(node) if value.const_value is None]

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from deploykit.bundle import engines, metadata
 from deploykit.bundle.folder import replace_file
+from deploykit.bundle.manifest import Role
 from deploykit.bundle.reading import Bundle
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import BuildOptions, CheckOptions
@@ -17,11 +18,12 @@ from deploykit.core.results import BuildResult, Verdict
 from deploykit.core.signature import Signature
 from deploykit.core.target import Dialect, TargetSpec
 from deploykit.data.finding import open_dataset
+from deploykit.gate.checks import requirement
+from deploykit.gate.engine_layers import audit_layers
 from deploykit.onnxkit import files
-from deploykit.pipeline.check import check_engine
-from deploykit.pipeline.engine_audit import audit_layers
-from deploykit.precision.audit import precision_of
-from deploykit.precision.lowering import pins_of
+from deploykit.onnxkit.simulation import pins_of, precision_of
+from deploykit.pipeline.bundle_gate import manifest_check
+from deploykit.pipeline.check import check_bundle
 from deploykit.predictor.loading import this_device
 from deploykit.targets import jetson
 from deploykit.targets.cache import cache_folder
@@ -29,7 +31,7 @@ from deploykit.targets.tensorrt import cuda, library
 from deploykit.targets.tensorrt.builder import build_engine
 from deploykit.targets.tensorrt.engine import Engine
 from deploykit.targets.tensorrt.request import Request
-from deploykit.targets.tensorrt.runtime import EngineRuntime
+from deploykit.targets.tensorrt.runtime import EngineRuntime, UnsizedOutputError
 
 
 def can_build_here(target: TargetSpec) -> bool:
@@ -72,8 +74,10 @@ def build(folder: Path, options: BuildOptions, progress: Progress = SILENT) -> B
         plan = plan_for_this_device(trt, model, request, options, progress)
         origin = this_device(trt).model_copy(update={"dla": options.dla})
         result = _verified(bundle, trt, plan, _unverified(folder / engines.ENGINE, plan, origin), options, progress)
+        result = _in_its_place(result, origin)
+    origin = origin.model_copy(update={"verified": result.passed and result.parity is not None})
     engines.write_engine(result.engine, plan, origin)
-    if options.ultralytics and result.passed:
+    if options.ultralytics and result.engine.name not in (engines.FAILED_ENGINE, engines.UNVERIFIED_ENGINE):
         header = metadata.for_ultralytics(bundle.manifest.signature) | (
             {} if options.dla is None else {"dla": options.dla}
         )
@@ -89,6 +93,8 @@ def _require_buildable(bundle: Bundle, options: BuildOptions) -> None:
             "For an engine, export with --target jetpack6 or --target tensorrt.",
         )
     bundle.verify()
+    if not (described := manifest_check(bundle, bundle.graph(Role.MODEL))).passed:
+        raise DeploykitError(f"{bundle.folder / described.subject} is outdated: {described.problem}.", described.remedy)
     signature = bundle.manifest.signature
     if options.ultralytics and not metadata.suits_ultralytics(signature):
         raise DeploykitError(
@@ -109,20 +115,40 @@ def _unverified(path: Path, plan: bytes, origin: engines.Origin) -> BuildResult:
 def _verified(
     bundle: Bundle, trt: ModuleType, plan: bytes, built: BuildResult, options: BuildOptions, progress: Progress
 ) -> BuildResult:
-    """An engine that fails goes beside the earlier one, and not in its place."""
     try:
         runtime = EngineRuntime(trt, plan, options.dla)
-    except DeploykitError as error:  # Another program may well run it, so the minutes of the build are not thrown away.
-        with closing(Engine(trt, plan, options.dla)) as engine:
-            layers = engine.layers()
-        checks, notes = audit_layers(bundle, layers)
-        verdict = Verdict.BUILT if all(check.passed for check in checks) else Verdict.FAILED
-        notes.append(f"The engine was not run. {error.cause} {error.remedy}")
-        found: dict[str, object] = {"layers": layers, "checks": tuple(checks), "notes": tuple(notes)}
+    except DeploykitError as error:
+        return _not_run(bundle, Engine(trt, plan, options.dla), built, error)
+    with closing(runtime):
+        checked = check_bundle(
+            bundle, runtime, CheckOptions(data=options.data, val_images=options.val_images), progress
+        )
+    found = {name: getattr(checked, name) for name in ("layers", "unconfirmed", "parity", "notes")}
+    return built.model_copy(update={"verdict": checked.parity.verdict, **found})
+
+
+def _not_run(bundle: Bundle, engine: Engine, built: BuildResult, error: DeploykitError) -> BuildResult:
+    """Audits the layers all the same. The engine has failed, unless it is only deploykit that cannot run it."""
+    with closing(engine):
+        layers = engine.layers()
+    audit = audit_layers(bundle.graph(Role.FLOAT).graph, bundle.plan(), layers)
+    checks, notes = list(audit.checks), list(audit.notes)
+    if cuda.is_installed() and not isinstance(error, UnsizedOutputError):
+        checks.append(requirement("engine.starts", "the engine", "it starts", problem=error.cause, remedy=error.remedy))
     else:
-        with closing(runtime):
-            checked = check_engine(bundle, runtime, CheckOptions(data=options.data), progress)
-        verdict = checked.parity.verdict
-        found = {"layers": checked.layers, "parity": checked.parity, "notes": checked.notes}
-    path = built.engine.with_name(engines.FAILED_ENGINE) if verdict is Verdict.FAILED else built.engine
-    return built.model_copy(update={"engine": path, "verdict": verdict, **found})
+        notes.insert(0, f"The engine was not run. {error.cause} {error.remedy}")
+    verdict = Verdict.BUILT if all(check.passed for check in checks) else Verdict.FAILED
+    found = {"layers": layers, "checks": tuple(checks), "unconfirmed": audit.unconfirmed, "notes": tuple(notes)}
+    return built.model_copy(update={"verdict": verdict, **found})
+
+
+def _in_its_place(result: BuildResult, here: engines.Origin) -> BuildResult:
+    """An engine that failed goes beside the earlier one. So does one that was not run, if the earlier one was."""
+    if not result.passed:
+        return result.model_copy(update={"engine": result.engine.with_name(engines.FAILED_ENGINE)})
+    if result.parity is None and engines.may_be_verified(result.engine, here):
+        note = f"{result.engine} is kept, since the new engine has not been verified. Remove it to have it replaced."
+        return result.model_copy(
+            update={"engine": result.engine.with_name(engines.UNVERIFIED_ENGINE), "notes": (*result.notes, note)}
+        )
+    return result

@@ -12,8 +12,9 @@ from deploykit.core.plan import Plan
 from deploykit.core.signature import Port
 from deploykit.core.target import Runtime, TargetSpec
 from deploykit.onnxkit.nodes import fixed_sizes, name_of, shape_of
+from deploykit.onnxkit.simulation import pins_of
 from deploykit.pipeline.build import can_build_here, plan_for_this_device
-from deploykit.precision.lowering import lower, pins_of
+from deploykit.precision.lowering import lower
 from deploykit.targets import backend_of, in_one_of
 from deploykit.targets.tensorrt import library
 from deploykit.targets.tensorrt.request import Request

@@ -67,7 +67,7 @@ def _taking_frames(subject: Subject) -> Subject:
         dtype="uint8",
         dynamic_axes=tuple(map(_TO_FRAMES.index, port.dynamic_axes)),
     )
-    left = Preprocessing(resize=how.resize, crop_fraction=how.crop_fraction, bgr=True)
+    left = Preprocessing(resize=how.resize, crop_fraction=how.crop_fraction, interpolation=how.interpolation, bgr=True)
     return replace(
         subject,
         source=replace(source, raw=_finished(model), reference=reference, inputs=(moved,), traced=True),
@@ -122,6 +122,8 @@ def _giving_rows(subject: Subject, count: int) -> Subject:
 
     def reference(feeds: Tensors) -> Tensors:
         outputs = source.reference(feeds)
+        if outputs[port.name].shape[3 - axis] < count:
+            raise DeploykitError(f"At this size the model has fewer than {count} candidates.", "Lower --top-k.")
         return outputs | {port.name: np.stack([picked_rows(each) for each in outputs[port.name].swapaxes(axis, 2)])}
 
     changes = {
@@ -133,5 +135,5 @@ def _giving_rows(subject: Subject, count: int) -> Subject:
         subject,
         source=replace(source, raw=_finished(model), reference=reference, traced=True),
         signature=signature.model_copy(update=changes),
-        recorded_score=None,  # Training scored every candidate.
+        recorded=subject.recorded and subject.recorded._replace(comparable=False),  # Training scored every candidate.
     )

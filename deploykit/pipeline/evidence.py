@@ -5,35 +5,35 @@ from collections.abc import Sequence
 from deploykit.core.options import Precision
 from deploykit.core.plan import LayerPlan
 from deploykit.core.results import Block
+from deploykit.gate import profile
+from deploykit.gate.verdict import Judgement
 from deploykit.onnxkit.nodes import name_of
 from deploykit.onnxkit.provenance import label
 from deploykit.onnxkit.shapes import annotate_shapes
 from deploykit.onnxkit.work import multiply_adds
-from deploykit.parity import profile
-from deploykit.pipeline.gate import Gate
 from deploykit.precision.audit import is_int8
 from deploykit.report.evidence import Evidence, Layer
 
 
-def evidence_from(gate: Gate, blocks: Sequence[Block]) -> Evidence:
-    comparison, simulated = gate.final.comparison, gate.final.graph
+def evidence_from(judgement: Judgement, blocks: Sequence[Block]) -> Evidence:
+    comparison, simulated = judgement.final, judgement.final.candidate.graph
     if comparison.run_error:
         return Evidence(comparison.task, comparison.outliers)
-    model, plan = gate.planned or (simulated, None)
-    annotate_shapes(model, gate.example)
-    in_float = Precision.FP32 if comparison.precision is Precision.INT8 else comparison.precision
+    model, plan = judgement.planned or (simulated, None)
+    annotate_shapes(model, judgement.example)
+    in_float = Precision.FP32 if comparison.policy.precision is Precision.INT8 else comparison.policy.precision
     layers = []
     for node in model.graph:
         observed = Precision.INT8 if is_int8(node) else in_float
         layer = plan.layer(name_of(node)) if plan else LayerPlan(precision=observed)
         if (work := multiply_adds(node)) or layer.reason:
             layers.append(Layer(label(node), work, layer))
-    if comparison.precision is Precision.FP32 and all(check.passed for check in comparison.checks()):
+    if comparison.policy.precision is Precision.FP32 and comparison.passed:
         return Evidence(comparison.task, comparison.outliers, layers)  # There is no error to follow through it.
     return Evidence(
         comparison.task,
         comparison.outliers,
         layers,
-        profile.error_along(model if gate.planned else gate.original, simulated, gate.example),
-        list(profile.joins(gate.original, blocks, gate.example)),
+        profile.error_along(model if judgement.planned else judgement.original, simulated, judgement.example),
+        list(profile.joins(judgement.original, blocks, judgement.example)),
     )

@@ -1,16 +1,16 @@
 """The three sets of images that an export reads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from deploykit.core.errors import DeploykitError, counted, listing
-from deploykit.core.options import TaskName
+from deploykit.core.options import DEFAULT_VAL_IMAGES, ImageCount, TaskName
 from deploykit.core.signature import Signature
+from deploykit.data import drawing
 from deploykit.data.batches import ImageSet
 from deploykit.data.dataset import Dataset
-from deploykit.data.drawing import draw
 from deploykit.data.finding import open_dataset
 from deploykit.pipeline.subject import require_same_classes
 
@@ -19,11 +19,16 @@ from deploykit.pipeline.subject import require_same_classes
 class Images:
     calibrate: ImageSet
     search: ImageSet
-    judge: ImageSet  # Read once, and chooses nothing.
+    judge: ImageSet
 
     @property
     def unreadable(self) -> set[str]:
         return self.calibrate.unreadable | self.search.unreadable | self.judge.unreadable
+
+    @property
+    def calibrated(self) -> tuple[str, ...]:
+        """The fingerprints of the images that an INT8 plan is fitted to, and that may therefore never judge it."""
+        return tuple(map(drawing.fingerprint, dict.fromkeys([*self.calibrate.files, *self.search.files])))
 
 
 def skipped(unreadable: Sequence[str]) -> list[str]:
@@ -54,17 +59,64 @@ def image_set(dataset: Dataset, files: Sequence[str], signature: Signature, *, l
     return ImageSet(dataset, files, signature, labelled)
 
 
+def _to_judge(
+    dataset: Dataset, images: Sequence[str], count: ImageCount | None, seed: int, calibrated: Collection[str] = ()
+) -> list[str]:
+    most = len(images) if count == "all" else count or DEFAULT_VAL_IMAGES
+    return drawing.to_judge(dataset, images, most, seed, calibrated)
+
+
+def images_to_check(
+    dataset: Dataset, signature: Signature, *, seed: int, count: ImageCount | None, calibrated: Collection[str] = ()
+) -> ImageSet:
+    """Draws the images that judge a finished model, leaving out those that it was calibrated on."""
+    val = drawing.split_of(dataset, seed, hold_back=False).val
+    if not (judged := _to_judge(dataset, val, count, seed, frozenset(calibrated))):
+        raise DeploykitError(
+            f"The bundle was calibrated on every image in {dataset.location}, so they cannot judge it.",
+            "Give --data other images, or a dataset with a val split.",
+        )
+    return image_set(dataset, judged, signature)
+
+
 def choose_images(
-    dataset: Dataset | None, calib: Path | None, signature: Signature, *, seed: int, int8: bool
+    dataset: Dataset | None,
+    calib: Path | None,
+    signature: Signature,
+    *,
+    seed: int,
+    int8: bool,
+    count: ImageCount | None = None,
 ) -> Images | None:
+    """Draws an export's images. For INT8, none of those that judge also calibrates."""
     other = open_dataset(calib) if calib else None
     if (main := dataset or other) is None:
         return None
-    drawn = draw(main, seed=seed, hold_back=int8 and not (dataset and other))
-    judge = image_set(main, drawn.judge, signature, labelled=dataset is not None)
+    train, val = drawing.split_of(main, seed, hold_back=int8 and not (dataset and other))
     if dataset and other:
-        drawn = draw(other, seed=seed, hold_back=False, avoiding=drawn.judge)
+        train = drawing.split_of(other, seed, hold_back=False).train
+    pool, judged = drawing.to_calibrate(other or main, train, seed), _to_judge(main, val, count, seed)
+    if int8:
+        pool, judged = _apart(pool, judged, seed)
+    if not pool:
+        raise DeploykitError(
+            f"{main.location} has one image, and INT8 needs some to calibrate on and others to judge by.",
+            "Give --data more images.",
+        )
     calibrate, search = (
-        image_set(other or main, files, signature, labelled=other is None) for files in (drawn.calibrate, drawn.search)
+        image_set(other or main, files, signature, labelled=other is None)
+        for files in (pool[: drawing.CALIBRATION_IMAGES], pool[::-1][: drawing.SEARCH_IMAGES])
     )
-    return Images(calibrate, search, judge)
+    return Images(calibrate, search, image_set(main, judged, signature, labelled=dataset is not None))
+
+
+def _apart(pool: list[str], judged: list[str], seed: int) -> tuple[list[str], list[str]]:
+    """Gives each image that is in both lists to the judge. If that is most of the pool, the two share them out."""
+    prints = {image: drawing.fingerprint(image) for image in (*pool, *judged)}
+    shared = sorted({prints[image] for image in pool} & {prints[image] for image in judged})
+    calibrating = set(drawing.with_a_third_held_back(shared, seed).train if len(shared) > len(pool) / 2 else ())
+    judging = set(shared) - calibrating
+    return (
+        [image for image in pool if prints[image] not in judging],
+        [image for image in judged if prints[image] not in calibrating],
+    )

@@ -3,7 +3,7 @@
 from deploykit.core.options import InspectOptions
 from deploykit.core.progress import SILENT, Progress
 from deploykit.core.results import Inspection
-from deploykit.data.batches import one_of_each_shape
+from deploykit.data.probes import one_of_each_shape
 from deploykit.graph import legalised
 from deploykit.onnxkit.work import size_of
 from deploykit.pipeline.rewriting import rewrite

@@ -8,7 +8,7 @@ from deploykit.core.parallel import CORES
 from deploykit.core.progress import Progress
 from deploykit.core.results import Rewrites
 from deploykit.core.target import TargetSpec
-from deploykit.data.batches import one_of_each_shape
+from deploykit.data.probes import one_of_each_shape
 from deploykit.graph import legalised, optimise
 from deploykit.onnxkit.shapes import annotate_shapes
 from deploykit.pipeline.subject import Subject

@@ -1,18 +1,23 @@
 """Works out how a loaded model is used: its task, its preprocessing and its images. Each assumption becomes a note."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from deploykit.core.errors import DeploykitError, listing
-from deploykit.core.options import Precision, Resize, SourceOptions, TaskName
+from deploykit.core.options import PREPROCESSING_OPTIONS, Interpolation, Precision, Resize, SourceOptions, TaskName
 from deploykit.core.signature import Port, Preprocessing, Signature
 from deploykit.data.arrays import is_npz
-from deploykit.data.batches import probe
 from deploykit.data.dataset import Dataset
 from deploykit.data.finding import default_dataset, locate_recorded, open_dataset
-from deploykit.precision.audit import precision_of
+from deploykit.data.probes import probe
+from deploykit.gate.descriptions import are_placeholders
+from deploykit.gate.policy import Recorded
+from deploykit.onnxkit.endings import decided_outputs, sigmoid_outputs
+from deploykit.onnxkit.simulation import precision_of
 from deploykit.sources.source import Hints, Source
 from deploykit.tasks.layouts import Clues, find_layout
 
@@ -22,7 +27,7 @@ class Subject:
     source: Source
     signature: Signature
     dataset: Dataset | None
-    recorded_score: float | None  # From training, if it was measured on this dataset and at this size.
+    recorded: Recorded | None
     input_notes: tuple[str, ...]
     image_notes: tuple[str, ...]
 
@@ -32,7 +37,8 @@ class Subject:
         return precision_of(self.source.raw) is Precision.INT8
 
 
-def study(source: Source, options: SourceOptions) -> Subject:
+def study(source: Source, options: SourceOptions, likely: TaskName | None = None) -> Subject:
+    """`likely` is the task to take where the outputs fit several, and nothing else tells."""
     hints, port, data = source.hints, source.inputs[0], options.data
     takes_images = len(source.inputs) == 1 and port.is_image
     if data and not takes_images and not is_npz(data):
@@ -48,7 +54,8 @@ def study(source: Source, options: SourceOptions) -> Subject:
             f"{source.name} itself gives NaN.", "Its training has probably diverged. Use an earlier checkpoint."
         )
     size = port.size if takes_images else ()
-    clues = Clues(size, len(hints.names), hints.keypoints, hints.task or _task_of_labels(dataset))
+    likely, graph = hints.task or _task_of_labels(dataset) or likely, source.raw.graph
+    clues = Clues(size, len(hints.names), hints.keypoints, likely, sigmoid_outputs(graph), decided_outputs(graph))
     layout = find_layout(outputs, clues, options.task)
     known = hints.preprocessing or (Preprocessing(resize=Resize.LETTERBOX) if layout.task.finds_objects else None)
     signature = Signature(
@@ -56,19 +63,32 @@ def study(source: Source, options: SourceOptions) -> Subject:
         inputs=source.inputs,
         outputs=tuple(Port(name=name, shape=values.shape, dtype=values.dtype.name) for name, values in outputs.items()),
         parts=layout.parts,
-        preprocessing=_preprocessing(known, options, port.channels) if takes_images else None,
+        preprocessing=_preprocessing(known, options, port.channels, layout.task) if takes_images else None,
         names=_class_names(layout.classes, hints, dataset),
         stride=max(layout.stride, hints.stride),
         keypoints=layout.keypoints,
     )
-    as_trained = (
-        recorded
-        and (data or recorded).resolve() in (recorded.resolve(), recorded.resolve().parent)
-        and hints.size == size
-    )
+    as_trained = dataset is not None and hints.size == size and _is_own_dataset(dataset, recorded, hints)
+    score = None if hints.score is None else Recorded(hints.score, comparable=as_trained)
     origin = "named with --data" if data else "recorded in the checkpoint" if recorded else "found there"
     notes = tuple(_about_input(signature, hints, options)), tuple(_about_images(dataset, origin, hints))
-    return Subject(source, signature, dataset, hints.score if as_trained else None, *notes)
+    return Subject(source, signature, dataset, score, *notes)
+
+
+def _is_own_dataset(dataset: Dataset, found: Path | None, hints: Hints) -> bool:
+    """Whether this is the dataset that the checkpoint names. `found` is where that lies, if it is still there."""
+    if not hints.dataset:
+        return False
+    if found and dataset.location.resolve() in (found.resolve(), found.resolve() / "data.yaml"):
+        return True
+    if found:
+        with suppress(DeploykitError):  # A description whose images have gone says nothing.
+            own = open_dataset(found)
+            known = {Path(image).name for image in own.val or own.train}
+            return all(Path(image).name in known for image in dataset.val or dataset.train)
+    # It has moved, so its file's name and its classes are all that there is to go by.
+    same_file = dataset.has_class_folders or dataset.location.name == PureWindowsPath(hints.dataset).name
+    return same_file and not are_placeholders(hints.names) and dataset.names == hints.names
 
 
 def _task_of_labels(dataset: Dataset | None) -> TaskName | None:
@@ -77,14 +97,21 @@ def _task_of_labels(dataset: Dataset | None) -> TaskName | None:
     return TaskName.LANDMARKS if dataset and dataset.points else None
 
 
-def _preprocessing(known: Preprocessing | None, options: SourceOptions, channels: int) -> Preprocessing | None:
-    given = {name: value for name in ("resize", "mean", "std", "bgr") if (value := getattr(options, name)) is not None}
+def _preprocessing(
+    known: Preprocessing | None, options: SourceOptions, channels: int, task: TaskName
+) -> Preprocessing | None:
+    given = {name: value for name in PREPROCESSING_OPTIONS if (value := getattr(options, name)) is not None}
     for name in ("mean", "std"):
         if len(given.get(name, [0])) not in (1, channels):
             raise DeploykitError(
                 f"--{name} has {len(given[name])} numbers.", f"Give one, or one for each of {channels} channels."
             )
-    return Preprocessing(**(known or Preprocessing()).model_dump() | given) if known or given else None
+    if not known and not given:
+        return None
+    # Nothing says how such a classifier's images were resized, and nearly all are trained with torchvision's default.
+    if task is TaskName.CLASSIFY and (not known or options.resize not in (None, known.resize)):
+        given.setdefault("interpolation", Interpolation.BILINEAR)
+    return Preprocessing(**(known or Preprocessing()).model_dump() | given)
 
 
 def _class_names(classes: int | None, hints: Hints, dataset: Dataset | None) -> tuple[str, ...]:
@@ -114,9 +141,7 @@ def _about_images(dataset: Dataset | None, origin: str, hints: Hints) -> Iterato
 
 def require_same_classes(dataset: Dataset, signature: Signature) -> None:
     ours, theirs = ([name.strip().casefold() for name in names] for names in (signature.names, dataset.names))
-    unnamed = any(
-        all(name in (f"class_{n}", f"class{n}", str(n)) for n, name in enumerate(each)) for each in (ours, theirs)
-    )
+    unnamed = are_placeholders(ours) or are_placeholders(theirs)
     some_folders = dataset.has_class_folders and set(dataset.names) <= set(signature.names)
     # Folders are often named by an id, such as n01440764, where the model has a word.
     renamed = unnamed or (dataset.has_class_folders and not set(ours) & set(theirs))

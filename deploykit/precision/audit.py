@@ -6,8 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.core.errors import DeploykitError, listing
-from deploykit.core.options import Precision
-from deploykit.core.plan import PRECISION_KEY
 from deploykit.core.results import Block
 from deploykit.core.target import TargetSpec
 from deploykit.onnxkit.activations import NON_LINEAR
@@ -17,15 +15,6 @@ from deploykit.onnxkit.work import multiply_adds
 from deploykit.precision.placement import data_inputs, layers_behind, moves_int8, upstream
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
-_INTEGER_OPERATORS = frozenset({_DQ, "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"})
-
-
-def precision_of(model: ir.Model) -> Precision:
-    """The lowest precision that the graph computes in."""
-    if any(node.op_type in _INTEGER_OPERATORS for node in model.graph):
-        return Precision.INT8
-    halves = any(value.dtype == ir.DataType.FLOAT16 for node in model.graph for value in node.outputs)
-    return Precision.FP16 if halves or model.metadata_props.get(PRECISION_KEY) == Precision.FP16 else Precision.FP32
 
 
 def is_int8(node: ir.Node) -> bool:

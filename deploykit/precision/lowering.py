@@ -1,4 +1,4 @@
-"""Writes a plan into a graph, in a target's dialect, and makes of any such graph the one that a CPU can judge."""
+"""Writes a plan into a graph, in a target's dialect."""
 
 import json
 
@@ -118,18 +118,3 @@ def deployed_bytes(model: ir.Model, plan: Plan) -> int:
         precision = plan.layer(name_of(node)).precision
         sizes |= {value: value.const_value.size * _WIDTHS[precision] for value in operands(node) if value.const_value}
     return sum(sizes.values())
-
-
-def pins_of(model: ir.Model) -> dict[str, Precision] | None:
-    """The layers whose precision a builder may not choose. None if the graph's types say it all."""
-    pins = model.metadata_props.get(PINS_KEY)
-    return None if pins is None else {name: Precision(value) for name, value in json.loads(pins).items()}
-
-
-def simulate(deployed: ir.Model) -> ir.Model:
-    """An FP32 graph that rounds wherever the device does. It is made from the delivered file, not from the plan."""
-    model = files.inferred(deployed)
-    if (pins := pins_of(model)) is not None and model.metadata_props.get(PRECISION_KEY) != Precision.FP32:
-        half.narrow(model, {name for name, precision in pins.items() if precision is Precision.FP32})
-    half.emulate(model)
-    return model

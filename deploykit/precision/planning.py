@@ -1,7 +1,8 @@
 """The order in which a plan is made."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import onnx_ir as ir
 
@@ -12,11 +13,14 @@ from deploykit.core.progress import Progress
 from deploykit.core.results import Block
 from deploykit.core.target import Dialect, TargetSpec
 from deploykit.data.batches import Batch, ImageSet
+from deploykit.data.probes import blank_frames
+from deploykit.onnxkit import files
 from deploykit.onnxkit.nodes import name_of
 from deploykit.precision import eligibility, joins, placement, search, statistics
 from deploykit.precision.calibration import Calibration
 from deploykit.precision.eligibility import in_fp16
 from deploykit.precision.equalisation import equalise
+from deploykit.precision.lowering import apply
 from deploykit.precision.wide import fp32_layers
 from deploykit.tasks.base import Task
 
@@ -25,8 +29,20 @@ _SLACK = 0.07  # Layers that the user keeps in float use up the search's first t
 
 
 def plan_fp16(model: ir.Model, task: Task, batches: Iterable[Batch]) -> Plan:
+    """Keeps in FP32 whatever leaves the range of FP16 on these batches, or on a black or a white frame."""
     decodes = task.signature.part("boxes") is not None
-    return Plan(Precision.FP16, fp32_layers(model.graph, statistics.peaks(model, batches), decodes=decodes))
+    peaks = statistics.peaks(model, chain(batches, blank_frames(task.signature)))
+    return Plan(Precision.FP16, fp32_layers(model.graph, peaks, decodes=decodes))
+
+
+def widened(plan: Plan, model: ir.Model, task: Task, batches: Iterable[Batch]) -> Plan | None:
+    """Returns the plan with the layers that overflow FP16 on these batches in FP32, or None if there are none."""
+    needed = plan_fp16(files.inferred(apply(model, plan)), task, batches).layers
+    own = set(map(name_of, model.graph))
+    added = {
+        name: layer for name, layer in needed.items() if name in own and plan.layer(name).precision is Precision.FP16
+    }
+    return replace(plan, layers=plan.layers | added) if added else None
 
 
 def without_fp16(plan: Plan, graph: ir.Graph) -> Plan:
@@ -50,8 +66,8 @@ class Int8Planner:
     options: ExportOptions
     progress: Progress
 
-    def plan(self, calibrate: ImageSet, rank: ImageSet, within_budget: Callable[[Plan], bool]) -> tuple[Plan, bool]:
-        """The plan with the most INT8 that is within the budget, or else the last one tried; and which it is."""
+    def plans(self, calibrate: ImageSet, rank: ImageSet) -> Iterator[Plan]:
+        """Yields a plan for each of the target's shares, each with less INT8 than the one before."""
         given_up = eligibility.excluded(self.model.graph, self.options, self.target)
         calibration, floats = self._calibrate(calibrate, given_up)
         sites = search.measure_sites(calibration, self.task, rank, self.progress)
@@ -63,10 +79,7 @@ class Int8Planner:
             with self.progress.stage("Choosing scales"):
                 plan = search.best_plan(calibration, chosen, self.task, rank)
             plan = replace(plan, layers=plan.layers | _explained(sites, set(chosen)) | floats)
-            plan = without_fp16(plan, self.model.graph) if self.target.dialect is Dialect.PLAIN else plan
-            if within_budget(plan):
-                return plan, True
-        return plan, False
+            yield without_fp16(plan, self.model.graph) if self.target.dialect is Dialect.PLAIN else plan
 
     def _calibrate(self, images: ImageSet, given_up: dict[str, LayerPlan]) -> tuple[Calibration, dict[str, LayerPlan]]:
         model, graph = self.model, self.model.graph

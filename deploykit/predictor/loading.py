@@ -10,7 +10,7 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.options import Provider, RunOptions
 from deploykit.core.target import Dialect, Runtime
 from deploykit.onnxkit.session import Session
-from deploykit.precision.lowering import simulate
+from deploykit.onnxkit.simulation import simulate
 from deploykit.predictor import Predictor
 from deploykit.targets import backend_of, jetson, ort
 from deploykit.targets.tensorrt import cuda, library

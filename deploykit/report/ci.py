@@ -16,7 +16,7 @@ def junit(result: CheckResult) -> bytes:
         suites, "testsuite", name=result.subject, tests=str(len(checks)), failures=str(failures)
     )
     for check in checks:
-        case = ElementTree.SubElement(suite, "testcase", classname=check.subject, name=check.name)
+        case = ElementTree.SubElement(suite, "testcase", classname=check.subject, name=check.id)
         if not check.passed:
             ElementTree.SubElement(case, "failure", message=wording.failure(check)).text = rows
     ElementTree.SubElement(suite, "system-out").text = rows

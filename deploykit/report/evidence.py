@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from deploykit.core.plan import LayerPlan
-from deploykit.parity.comparison import Outlier
-from deploykit.parity.profile import Join
+from deploykit.gate.comparison import Outlier
+from deploykit.gate.profile import Join
 from deploykit.tasks.base import Task
 
 

@@ -75,6 +75,9 @@ def export_rows(result: ExportResult) -> Iterator[Row]:
             "INT8 share",
             f"{result.int8_share:.0%} of the work, with {counted(result.conversions, 'precision conversion')}",
         )
+    if result.plans_judged > 1:
+        refused = result.plans_judged - result.parity.passed
+        yield "Plans", f"the gate judged {result.plans_judged}, each safer than the last, and refused {refused}"
     yield from parity_rows(result.parity)
 
 
@@ -89,7 +92,7 @@ def parity_rows(parity: Parity) -> Iterator[Row]:
     if parity.accuracy:
         yield "Accuracy", _accuracy(parity.accuracy)
     if parity.agreement:
-        yield "Agreement", "; ".join(f"{name}: {share:.2%}" for name, share in parity.agreement.items())
+        yield "Agreement", _agreement(parity)
     for check in parity.checks:
         if not check.passed:
             yield "Failed", failure(check)
@@ -111,7 +114,17 @@ def parity_rows(parity: Parity) -> Iterator[Row]:
 
 
 def failure(check: Check) -> str:
-    return f"{check.subject}: {check.name} is {check.value:.3g}, and the limit is {check.limit:.3g}"
+    if check.compared == 0:
+        return f"{check.subject}: there was nothing to compare for {check.name}"
+    figure = f"{check.name} is {check.value:.3g}, and the limit is {check.limit:.3g}"
+    return f"{check.subject}: {check.problem or figure}"
+
+
+def _agreement(parity: Parity) -> str:
+    text = "; ".join(f"{name}: {share:.2%}" for name, share in parity.agreement.items())
+    if changes := parity.detections:
+        text += f". Of {counted(changes.reference, 'detection')}, it loses {changes.lost} and gains {changes.gained}"
+    return text
 
 
 def _accuracy(accuracy: Accuracy) -> str:
@@ -122,11 +135,10 @@ def _accuracy(accuracy: Accuracy) -> str:
     )
     text = f"{accuracy.metric} {before} to {after} on {counted(accuracy.images, 'image')}"
     text += f"; the loss is {least} to {most} points (paired 95% interval)"
-    if accuracy.images < _FEW_IMAGES:
-        return f"{text}. These are too few images to judge by"
-    if low <= accuracy.max_drop < high:
-        return f"{text}. These images cannot tell whether it is within --max-drop {accuracy.max_drop:g}"
-    return text
+    if more := accuracy.images_to_settle:
+        rounded = float(f"{more:.2g}")
+        text += f". About {rounded:,.0f} more images would settle whether it is within --max-drop {accuracy.max_drop:g}"
+    return f"{text}. These are too few images to judge by" if accuracy.images < _FEW_IMAGES else text
 
 
 def next_rows(result: ExportResult) -> Iterator[Row]:

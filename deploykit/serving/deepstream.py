@@ -1,7 +1,7 @@
 """A configuration for DeepStream's nvinfer, with its labels and its engine."""
 
 from deploykit.core.errors import DeploykitError
-from deploykit.core.options import Precision, Resize, TaskName
+from deploykit.core.options import Interpolation, Precision, Resize, TaskName
 from deploykit.core.signature import Preprocessing, Signature
 from deploykit.serving import Package, one_line
 from deploykit.tasks.detection import MOST_DETECTIONS
@@ -24,7 +24,9 @@ def require_readable(signature: Signature) -> Preprocessing:
         ("DeepStream has one scale for all channels.", "Export with one --std, and check the accuracy with --data."): (
             how and len(set(how.std)) > 1
         ),
-        ("DeepStream cannot crop the centre.", "Export with --resize stretch."): how and how.resize is Resize.CROP,
+        ("DeepStream cannot crop the centre.", "Export with --resize stretch."): (
+            how and how.resize in (Resize.CROP, Resize.SQUASH)
+        ),
         ("DeepStream's parser reads rows of corners, score and class.", f"Export with --top-k {MOST_DETECTIONS}."): (
             signature.task is TaskName.DETECT and not signature.part("labels")
         ),
@@ -64,6 +66,8 @@ def package(
         | ({} if dla is None else {"enable-dla": 1, "use-dla-core": dla})
     )
     sections, notes = {"property": settings}, []
+    if how.interpolation is not Interpolation.OPENCV:
+        notes.append("The model was judged on antialiased images. nvinfer resizes otherwise, so some answers differ.")
     if kind == _DETECTOR:
         settings |= {
             "num-detected-classes": len(signature.names),

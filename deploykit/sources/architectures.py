@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import nn
 
 from deploykit.core.errors import DeploykitError, listing
 from deploykit.core.optional import imported
-from deploykit.core.options import Resize, TaskName
+from deploykit.core.options import Interpolation, Resize, TaskName
 from deploykit.core.signature import Preprocessing
 from deploykit.models import MobileOne, PFLDGhostOne
 from deploykit.models.mobileone import VARIANTS
@@ -23,7 +24,11 @@ State = Mapping[str, torch.Tensor]
 Builder = Callable[[State], tuple[nn.Module, Hints]]
 _MOST_WRAPPERS = 3
 _IMAGENET = Preprocessing(
-    resize=Resize.CROP, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), crop_fraction=0.875
+    resize=Resize.CROP,
+    mean=(0.485, 0.456, 0.406),
+    std=(0.229, 0.224, 0.225),
+    crop_fraction=0.875,
+    interpolation=Interpolation.BILINEAR,
 )
 
 
@@ -64,9 +69,23 @@ def _timm(name: str, state: State) -> tuple[nn.Module, Hints]:
     classifier, stem = weight_of("classifier"), weight_of("first_conv")
     channels = stem.shape[1] if stem is not None and stem.shape[1] == 1 else 3
     model = timm.create_model(name, num_classes=None if classifier is None else len(classifier), in_chans=channels)
-    mean, std = config["mean"][:channels], config["std"][:channels]
-    preprocessing = Preprocessing(resize=Resize.CROP, mean=mean, std=std, crop_fraction=config.get("crop_pct", 0.875))
-    return model, Hints(size=tuple(config["input_size"][1:]), task=TaskName.CLASSIFY, preprocessing=preprocessing)
+    hints = Hints(size=tuple(config["input_size"][1:]), task=TaskName.CLASSIFY)
+    return model, replace(hints, preprocessing=_timm_preprocessing(config, channels))
+
+
+def _timm_preprocessing(config: Mapping[str, Any], channels: int) -> Preprocessing | None:
+    """Returns what timm evaluates the model with, or None for a way of resizing that deploykit does not have."""
+    resize = {"center": Resize.CROP, "squash": Resize.SQUASH}.get(config.get("crop_mode") or "center")
+    interpolation = config.get("interpolation") or "bicubic"
+    if resize is None or interpolation not in (Interpolation.BILINEAR, Interpolation.BICUBIC):
+        return None
+    return Preprocessing(
+        resize=resize,
+        mean=config["mean"][:channels],
+        std=config["std"][:channels],
+        crop_fraction=config.get("crop_pct") or 0.875,
+        interpolation=Interpolation(interpolation),
+    )
 
 
 def _from_callable(name: str, state: State) -> tuple[nn.Module, Hints]:

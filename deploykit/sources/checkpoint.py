@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from deploykit.core.errors import DeploykitError, listing
-from deploykit.core.options import Resize, SourceOptions, TaskName
+from deploykit.core.options import Interpolation, Resize, SourceOptions, TaskName
 from deploykit.core.signature import Preprocessing
 from deploykit.sources import architectures
 from deploykit.sources.formats import Format, format_of
@@ -96,16 +96,17 @@ def _recorded(network: nn.Module, fields: Mapping[str, Any]) -> Hints:
     task = as_task(arguments.get("task") or getattr(network, "task", None))
     score = (fields.get("train_metrics") or {}).get(_RECORDED_SCORES.get(task or TaskName.DETECT))
     stride, dataset = getattr(network, "stride", 1), arguments.get("data")
-    resize = Resize.CROP if task is TaskName.CLASSIFY else Resize.LETTERBOX
+    from_ultralytics = "task" in arguments or (task and hasattr(network, "yaml"))
+    preprocessing = Preprocessing(resize=Resize.LETTERBOX)
+    if task is TaskName.CLASSIFY:  # It prepares these with torchvision, and all others with OpenCV.
+        preprocessing = Preprocessing(resize=Resize.CROP, interpolation=Interpolation.BILINEAR)
     return Hints(
         size=as_pair(arguments.get("imgsz")),
         task=task,
         names=as_names(getattr(network, "names", None)),
         stride=int(torch.as_tensor(stride).max()) if isinstance(stride, torch.Tensor | int) else 1,
         keypoints=next((as_pair(each.kpt_shape) for each in network.modules() if hasattr(each, "kpt_shape")), None),
-        preprocessing=Preprocessing(resize=resize)
-        if "task" in arguments or (task and hasattr(network, "yaml"))
-        else None,
+        preprocessing=preprocessing if from_ultralytics else None,
         dataset=str(dataset) if dataset else None,
         score=None if score is None else 100 * float(score),
     )

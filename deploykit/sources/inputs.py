@@ -11,7 +11,7 @@ from deploykit.core.options import SourceOptions
 from deploykit.core.record import Tensors
 from deploykit.core.signature import Port
 from deploykit.data.arrays import is_npz, read_arrays
-from deploykit.data.batches import probe
+from deploykit.data.probes import probe
 from deploykit.sources.running import forward
 from deploykit.sources.source import DYNAMIC_AXES, Hints, require_input_size
 

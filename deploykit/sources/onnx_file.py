@@ -30,7 +30,7 @@ from deploykit.sources.source import (
 def load_onnx(path: Path, options: SourceOptions) -> Source:
     require_no_arch(options, path)
     model = files.load(path)
-    hints = _recorded(model.metadata_props)
+    hints = recorded_hints(model.metadata_props)
     if half.widen(model):
         hints = replace(hints, notes=(f"{path.name} is FP16. It is read as FP32, and its ends become FP32 too.",))
     model.metadata_props.clear()
@@ -55,7 +55,7 @@ def load_onnx(path: Path, options: SourceOptions) -> Source:
     return Source(raw, reference, inputs, hints, traced=False)
 
 
-def _recorded(metadata: dict[str, str]) -> Hints:
+def recorded_hints(metadata: dict[str, str]) -> Hints:
     """Ultralytics writes its metadata as Python literals."""
 
     def literal(key: str) -> object:

@@ -52,6 +52,7 @@ class TorchRunner:
     model: nn.Module
     example: Tensors  # What it was traced on. The layout and the gate ask for that again.
     example_outputs: Tensors
+    kept: Sequence[int]  # Which of the tensors that the model returns are the outputs.
 
     def __call__(self, feeds: Tensors) -> Tensors:
         if all(np.array_equal(feeds[name], values) for name, values in self.example.items()):
@@ -62,10 +63,14 @@ class TorchRunner:
             outputs = forward(self.model, [torch.from_numpy(feeds[name]) for name in self.example])
         finally:
             torch.set_num_threads(threads)
-        return {name: output.numpy() for name, output in zip(self.example_outputs, outputs, strict=True)}
+        if len(outputs) <= max(self.kept):
+            raise DeploykitError(
+                "The model returns fewer tensors for some inputs than for others.", "Make it return the same ones."
+            )
+        return {name: outputs[index].numpy() for name, index in zip(self.example_outputs, self.kept, strict=True)}
 
 
-def for_inference(model: nn.Module, dynamic: bool) -> nn.Module:
+def for_inference(model: nn.Module) -> nn.Module:
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
         (model,) = model.children()  # The last is torch.compile's wrapper.
     weights = 4 * sum(tensor.numel() for tensor in model.state_dict().values() if isinstance(tensor, torch.Tensor))
@@ -74,9 +79,8 @@ def for_inference(model: nn.Module, dynamic: bool) -> nn.Module:
         for name, value in vars(module).items():  # `float()` reaches only parameters and buffers.
             if isinstance(value, torch.Tensor):
                 vars(module)[name] = value.cpu().float() if value.is_floating_point() else value.cpu()
-        # A YOLO head with this switch returns its predictions alone. Its anchors are cached from training, in FP16.
-        if isinstance(getattr(module, "export", None), bool):
-            vars(module).update(export=True, format="onnx", dynamic=dynamic, shape=None)
+        if hasattr(module, "anchors") and isinstance(vars(module).get("shape"), tuple):
+            vars(module)["shape"] = None  # A YOLO head then makes its anchors anew. Training cached them in FP16.
     try:
         model.cpu().float().eval()
     except Exception as error:  # An override may raise anything.

@@ -40,6 +40,7 @@ class Source:
     inputs: tuple[Port, ...]
     hints: Hints
     traced: bool  # False when the reference is the raw graph itself.
+    frozen: tuple[str, ...] = ()  # The lines of code where the trace kept one outcome of a test of values.
     name: str = ""
     file: Path | None = None  # None for a module in memory.
 

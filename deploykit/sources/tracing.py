@@ -2,30 +2,67 @@
 
 import io
 import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 
 import onnx
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import SourceOptions
+from deploykit.core.signature import Port
 from deploykit.onnxkit import files, provenance
 from deploykit.onnxkit.opsets import with_opset
+from deploykit.sources.branches import ValueReads, only_validates
+from deploykit.sources.export_switch import find_outputs, switched
 from deploykit.sources.inputs import example_inputs
 from deploykit.sources.respelling import Respelling
-from deploykit.sources.running import TorchRunner, for_inference, forward
+from deploykit.sources.running import TorchRunner, for_inference, forward, tensors_in
 from deploykit.sources.source import DYNAMIC_AXES, OPSET, Hints, Source
 
 
 def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
-    model = for_inference(model, options.dynamic)
+    model = for_inference(model)
     is_yolo = hints.stride > 1 or bool(hints.names)
     ports, feeds = example_inputs(model, hints, options, "images" if is_yolo else "input")
     examples = tuple(map(torch.from_numpy, feeds.values()))
-    count = len(outputs := forward(model, examples))
-    output_names = [f"output{index}" for index in range(count)] if is_yolo or count > 1 else ["output"]
+    returned = forward(model, examples)
+    outputs = find_outputs(model, examples, returned)
+    count = len(outputs.kept)
+    names = [f"output{index}" for index in range(count)] if is_yolo or count > 1 else ["output"]
+
+    reads = ValueReads()
+    with switched(model, export=outputs.by_switch, dynamic=options.dynamic):
+        picks = not outputs.by_switch and list(outputs.kept) != list(range(len(returned)))
+        with _returning(model, outputs.kept) if picks else nullcontext(), reads.watching(model):
+            content = _exported(model, examples, ports, names)
+        frozen = [str(line) for line in reads.lines if not only_validates(line, model, examples)]
+    # The opset is read back, since the exporter can keep another without saying so.
+    raw = with_opset(files.from_proto(files.within_limits(onnx.load_from_string(content))), OPSET)
+    provenance.stamp(raw.graph)
+    raw.ir_version = files.IR_VERSION
+    example_outputs = {name: returned[index].numpy() for name, index in zip(names, outputs.kept, strict=True)}
+    runner = TorchRunner(model, feeds, example_outputs, outputs.kept)
+    hints = replace(hints, notes=(*hints.notes, *outputs.notes))
+    return Source(raw, runner, tuple(ports), hints, traced=True, frozen=tuple(dict.fromkeys(frozen)))
+
+
+def _returning(model: nn.Module, kept: Sequence[int]) -> RemovableHandle:
+    """Makes the model return only these of its tensors. A wrapper would change the path of every module."""
+
+    def pick(_: nn.Module, __: object, output: object) -> tuple[torch.Tensor, ...]:
+        tensors = list(tensors_in(output))
+        return tuple(tensors[index] for index in kept)
+
+    return model.register_forward_hook(pick)
+
+
+def _exported(model: nn.Module, examples: tuple[torch.Tensor, ...], ports: Sequence[Port], outputs: list[str]) -> bytes:
     axes = {port.name: {axis: DYNAMIC_AXES[axis] for axis in port.dynamic_axes} for port in ports}
-    axes |= {name: {0: "batch"} for name in output_names}
+    axes |= {name: {0: "batch"} for name in outputs}
     buffer = io.BytesIO()
     try:
         with warnings.catch_warnings(), torch.no_grad(), Respelling(fixed_size=len(ports[0].dynamic_axes) < 2):
@@ -34,10 +71,10 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
                 model,
                 examples,
                 buffer,  # type: ignore[arg-type]
-                input_names=list(feeds),
-                output_names=output_names,
+                input_names=[port.name for port in ports],
+                output_names=outputs,
                 opset_version=OPSET,
-                dynamic_axes=axes if options.dynamic else None,
+                dynamic_axes=axes if ports[0].dynamic_axes else None,
                 do_constant_folding=False,
                 dynamo=False,  # Several times faster, and it names each node after its module.
             )
@@ -46,9 +83,4 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
             f"PyTorch cannot export the model to ONNX: {str(error).splitlines()[0]}",
             "Replace that operation in the model's code with one that ONNX has.",
         ) from error
-    # The opset is read back, since the exporter can keep another without saying so.
-    raw = with_opset(files.from_proto(files.within_limits(onnx.load_from_string(buffer.getvalue()))), OPSET)
-    provenance.stamp(raw.graph)
-    raw.ir_version = files.IR_VERSION
-    runner = TorchRunner(model, feeds, {name: each.numpy() for name, each in zip(output_names, outputs, strict=True)})
-    return Source(raw, runner, tuple(ports), hints, traced=True)
+    return buffer.getvalue()

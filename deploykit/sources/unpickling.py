@@ -205,11 +205,22 @@ _PICKLE_MODULE = types.SimpleNamespace(
 )
 
 
+def _require_intact(path: Path, file: IO[bytes], members: list[zipfile.ZipInfo]) -> None:
+    """PyTorch never reads the checksums that it writes, so it would load damaged weights without a word."""
+    if not any(member.CRC for member in members):  # The format before 1.6 has none, and torch.save can be told so.
+        return
+    if damaged := zipfile.ZipFile(file).testzip():
+        raise DeploykitError(
+            f"{path} is damaged: its record {damaged} fails its CRC.", "Copy or download the checkpoint again."
+        )
+
+
 def load_as_data(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             members = zipfile.ZipFile(file).infolist() if file.read(2) == b"PK" else []
             require_checkpoint_size(path, sum(member.file_size for member in members))
+            _require_intact(path, file, members)
             # torch.load would hand a TorchScript archive to the JIT, past the unpickler.
             if any(member.filename.endswith("/constants.pkl") for member in members):
                 raise DeploykitError(

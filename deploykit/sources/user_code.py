@@ -59,10 +59,17 @@ def _define(script: Path, module: ModuleType) -> None:
         statements = ast.parse(script.read_bytes(), script).body
     except SyntaxError as error:
         raise DeploykitError(f"--code {script} is not valid Python: {error}.", "Name the training script.") from error
-    for statement in filter(defines, statements):
+    for statement in statements:
         # One that needs something left out is left out too. If the model needs it, its forward says so.
         with suppress(Exception):
-            exec(compile(ast.Module([statement], []), script, "exec"), vars(module))
+            if defines(statement):
+                exec(compile(ast.Module([statement], []), script, "exec"), vars(module))
+                continue
+        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            # The script changes these names, so an earlier value is not the one that the model was trained with.
+            for node in ast.walk(statement):
+                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                    vars(module).pop(node.id, None)
 
 
 def _forget(packages: set[str]) -> dict[str, ModuleType]:

@@ -1,13 +1,16 @@
 """The places that a model can run, as data. Their back ends are imported only when used."""
 
 import importlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import cast
 
+import onnx_ir as ir
+
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import Precision
-from deploykit.core.target import Backend, Dialect, Int8Kernels, TargetSpec
+from deploykit.core.parallel import POOLED_THREADS
+from deploykit.core.target import Backend, Dialect, Int8Kernels, Runtime, TargetSpec
 from deploykit.targets.costs import Roofline
 from deploykit.targets.jetson import board_target
 from deploykit.targets.tensorrt import operators
@@ -107,3 +110,8 @@ def target_named(name: str | None) -> TargetSpec:
 def backend_of(target: TargetSpec) -> Backend:
     assert target.backend is not None
     return cast(Backend, importlib.import_module(f"{__name__}.{target.backend}"))
+
+
+def cpu_runtime(target: TargetSpec, model: ir.Model, converted: Mapping[str, bytes]) -> Runtime | None:
+    """Returns the target's own runtime if it is one for the CPU, with one worker's share of the cores."""
+    return None if target.builds_engine else backend_of(target).load(model, converted, POOLED_THREADS)

@@ -6,9 +6,11 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +24,7 @@ from deploykit.core.results import Verdict
 from deploykit.core.target import Runtime
 from deploykit.onnxkit import files
 from deploykit.onnxkit.chains import Chain
+from deploykit.onnxkit.half import HALF_MAX
 from deploykit.onnxkit.nodes import (
     add_constant,
     attribute,
@@ -31,15 +34,14 @@ from deploykit.onnxkit.nodes import (
     operands,
     shape_of,
 )
+from deploykit.targets import ncnn_precision
 
 _PARAM, _BIN = "model_ncnn_model/model.ncnn.param", "model_ncnn_model/model.ncnn.bin"
 _INSTALL, _OTHER_TARGET = (
     "Run `pip install ncnn pnnx`.",
     "Replace that in the model's code, or choose another --target.",
 )
-_LEARNED = ("Convolution", "Deconvolution", "InnerProduct", "Gemm", "MatMul")
 _KEEPS_BATCH = "_with_batch"  # Ends the name of such an input's layer.
-_NO_FP16 = "31=3"  # A layer's mask of features to leave off: FP16 arithmetic, and FP16 storage.
 
 
 def _ncnn() -> ModuleType:
@@ -55,9 +57,11 @@ def convert(model: ir.Model) -> dict[str, bytes]:
     package = importlib.util.find_spec("pnnx")
     if not (pnnx := package and package.origin and shutil.which("pnnx", path=Path(package.origin).parent)):
         raise DeploykitError("pnnx is not installed.", _INSTALL)
+    pinned = ncnn_precision.pinned_layers(model)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.onnx").write_bytes(files.to_bytes(_for_pnnx(model)))
-        command = [pnnx, "model.onnx", f"fp16={int(_is_fp16(model))}"]
+        # pnnx stores all the weights in one precision, and those of a pinned layer may not fit FP16.
+        command = [pnnx, "model.onnx", f"fp16={int(_is_fp16(model) and not pinned)}"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         param, weights = (Path(folder, Path(name).name) for name in (_PARAM, _BIN))
         if done.returncode or not param.exists():
@@ -70,7 +74,7 @@ def convert(model: ir.Model) -> dict[str, bytes]:
         batched = re.findall(r"Mat\((in\d+)\.numpy\(\)(?!, batch_index=0)", Path(folder, "model_ncnn.py").read_text())
         for layer in layers:
             layer[1] += _KEEPS_BATCH if layer[1] in batched else ""
-        _keep_in_fp32(layers, everything=not _is_fp16(model))
+        ncnn_precision.keep_in_fp32(layers, pinned if _is_fp16(model) else None)
         return {_PARAM: "\n".join([magic, counts, *map(" ".join, layers), ""]).encode(), _BIN: weights.read_bytes()}
 
 
@@ -92,23 +96,6 @@ def _for_pnnx(model: ir.Model) -> ir.Model:
     return model
 
 
-def _keep_in_fp32(layers: list[list[str]], *, everything: bool) -> None:
-    """NCNN computes in FP16 wherever the CPU can. In the file, this holds for any program that loads it.
-
-    Even in an FP16 model it holds for what follows the last learned layers, since FP16 cannot hold pixel coordinates.
-    """
-    narrow: set[str] = set()
-    for layer in reversed(layers):
-        kind, _, inputs, outputs, *rest = layer
-        reads, writes = rest[: int(inputs)], rest[int(inputs) :][: int(outputs)]
-        # A one-channel convolution takes the expected value of a box's side, and is part of the decoding.
-        learned = kind.startswith(_LEARNED) and not (kind == "Convolution" and "0=1" in rest)
-        if not everything and (learned or not narrow.isdisjoint(writes)):
-            narrow.update(reads)
-        else:
-            layer.append(_NO_FP16)
-
-
 class _Ncnn(Runtime):
     verdict = Verdict.ON_NCNN
 
@@ -128,11 +115,17 @@ class _Ncnn(Runtime):
             if self._net.load_param_mem(converted[_PARAM].decode()) or self._net.load_model(str(weights)):
                 raise DeploykitError("NCNN cannot load the model.", "Install the ncnn of the same date as pnnx.")
 
-    def __call__(self, feeds: Tensors, /) -> Tensors:
+    @contextmanager
+    def fed(self, feeds: Tensors) -> Iterator[Any]:
+        """Gives an extractor that holds these inputs."""
         arrays = [np.ascontiguousarray(feeds[name][rows], np.float32) for name, rows in self._rows.items()]
         with self._net.create_extractor() as extractor:
             for index, array in enumerate(arrays):
                 extractor.input(f"in{index}", self._ncnn.Mat(array).clone())  # A copy has the alignment that it needs.
+            yield extractor
+
+    def __call__(self, feeds: Tensors, /) -> Tensors:
+        with self.fed(feeds) as extractor:
             return {
                 name: self._array(shape, *extractor.extract(f"out{index}"))
                 for index, (name, shape) in enumerate(self._outputs.items())
@@ -148,3 +141,14 @@ class _Ncnn(Runtime):
 
 def load(model: ir.Model, converted: Mapping[str, bytes], threads: int | None) -> Runtime:
     return _Ncnn(model, converted, threads)
+
+
+def fp16_overflows(model: ir.Model, converted: Mapping[str, bytes], inputs: Iterable[Tensors]) -> dict[str, bool]:
+    """Runs the converted file itself. x86 computes in FP32, so an overflow on Arm shows here only as a large value."""
+    runtime, (_, _, *lines) = _Ncnn(model, converted, None), converted[_PARAM].decode().splitlines()
+    overflows = dict.fromkeys(ncnn_precision.blobs_in_fp16([line.split() for line in lines]), False)
+    for feeds in inputs:
+        with runtime.fed(feeds) as extractor:
+            for blob in overflows:
+                overflows[blob] |= not np.abs(np.array(extractor.extract(blob)[1])).max() <= HALF_MAX
+    return overflows

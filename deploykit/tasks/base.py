@@ -1,25 +1,22 @@
 """What every task provides. On its own, it serves outputs whose meaning is unknown."""
 
-import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
 from deploykit.core.options import DEFAULT_IOU
 from deploykit.core.record import Array, Tensors
-from deploykit.core.signature import Signature
+from deploykit.core.results import DetectionChanges
+from deploykit.core.signature import Part, Signature
 from deploykit.tasks.findings import Findings, Outputs, View, class_name
+from deploykit.tasks.measures import FieldErrors, Mean, Measure, Mismatch
 
 Scorer = Callable[[Array], float]  # From how often each image is counted, to the metric in points.
-
-
-class Measure(NamedTuple):
-    name: str
-    value: float
-    limit: float
-    minor: bool = False  # Worth a line in the summary only when it fails.
+Pair = tuple[Array, Array]  # The reference's values, and the candidate's.
+_MOST_FIELDS = 1024  # A longer axis holds positions, and not channels.
 
 
 @dataclass(frozen=True)
@@ -31,15 +28,30 @@ class Task:
     metric: ClassVar[str] = ""
     protocol: ClassVar[str] = ""
     better: ClassVar[int] = 1  # -1 where a lower score is the better one.
-    max_drop: ClassVar[float] = 1.0
     score_parts: ClassVar[tuple[str, ...]] = ()  # The parts that are all but zero where nothing is found.
 
     def has_findings(self, outputs: Tensors) -> bool:
         return True
 
-    def aligned(self, reference: Tensors, candidate: Tensors) -> Tensors:
-        """The candidate's outputs, in an order that can be compared with the reference's value by value."""
-        return candidate
+    def classes_found(self, outputs: Tensors) -> set[int]:
+        """Returns the classes that the model reports anywhere in this batch."""
+        return set()
+
+    def is_discrete(self, part: Part) -> bool:
+        return part.discrete
+
+    def paired_parts(self, reference: Tensors, candidate: Tensors) -> dict[str, Pair]:
+        """Returns the values of each part that can be compared one by one."""
+        return {part.name: (part.of(reference), part.of(candidate)) for part in self.signature.parts}
+
+    def field_errors(self, reference: Tensors, candidate: Tensors) -> dict[str, FieldErrors]:
+        """Returns errors that are steady enough on a dozen inputs to tell one build of a model from another."""
+        errors = {}
+        for part in self.signature.parts:
+            if not self.is_discrete(part):
+                wanted, got = (_by_channel(part.of(outputs)) for outputs in (reference, candidate))
+                errors[part.name] = FieldErrors.of(np.abs(wanted - got), np.abs(wanted).mean() if wanted.size else 0)
+        return errors
 
     def decode(self, outputs: Tensors, row: int) -> Array:
         """One image's result, small enough to keep for every image."""
@@ -49,11 +61,18 @@ class Task:
         """How far the decoded results differ. Empty if they give nothing to compare."""
         return []
 
+    def detection_changes(self, reference: Sequence[Array], candidate: Sequence[Array]) -> DetectionChanges | None:
+        return None
+
     def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
         raise NotImplementedError("only a task with a metric is given labels")
 
     def class_scores(self, decoded: Sequence[Array], labels: Sequence[Array]) -> dict[int, float]:
         return {}
+
+    def class_counts(self, labels: Sequence[Array]) -> Counter[int]:
+        """Returns how many labels each class has."""
+        return Counter()
 
     def class_name(self, label: float) -> str:
         return class_name(self.signature.names, label)
@@ -64,22 +83,28 @@ class Task:
         batched = {port.name for port in self.signature.outputs if port.shape[:1] == batch}
         return Outputs({name: values[row] if name in batched else values for name, values in outputs.items()})
 
-    def mismatches(self, reference: Tensors, candidate: Tensors, row: int) -> list[float]:
+    def mismatches(self, reference: Tensors, candidate: Tensors, row: int) -> list[Mismatch]:
         """For each result that both sides have in one image, how far the parts that `decode` leaves out differ."""
         return []
 
-    def mismatch_measures(self, mismatches: Sequence[float]) -> list[Measure]:
+    def mismatch_measures(self, mismatches: Sequence[Mismatch]) -> list[Mean]:
         return []
 
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
         """A smooth squared error, so that what several layers add is about the sum of what each adds."""
-        pairs = ((part.of(reference).astype(float), part.of(candidate).astype(float)) for part in self.signature.parts)
-        return sum(float(np.square(a - b).sum() / (np.square(a).sum() + 1e-30)) for a, b in pairs)
+        total = 0.0
+        for part in self.signature.parts:
+            wanted, got = part.of(reference).astype(float), part.of(candidate).astype(float)
+            if self.is_discrete(part):
+                total += np.count_nonzero(wanted != got) / max(wanted.size, 1)
+            else:
+                total += float(np.square(wanted - got).sum() / (np.square(wanted).sum() + 1e-30))
+        return total
 
     def _output(self, outputs: Tensors) -> Array:
         return outputs[self.signature.outputs[0].name]
 
 
-def share_of(name: str, events: Array, rate: float) -> Measure:
-    """A share whose limit is `rate`, plus the three standard errors that so few cases allow."""
-    return Measure(name, float(events.mean()), min(rate + 3 * math.sqrt(rate * (1 - rate) / len(events)), 1))
+def _by_channel(values: Array) -> Array:
+    has_channels = values.ndim > 1 and values.shape[1] <= _MOST_FIELDS
+    return (np.moveaxis(values, 1, -1) if has_channels else values.reshape(-1, 1)).astype(np.float32)

@@ -1,15 +1,17 @@
-"""Image classification, from logits or from probabilities."""
+"""Image classification, from logits, or from the probabilities of a softmax or of sigmoids."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
-from deploykit.tasks.base import Measure, Scorer, Task, share_of
+from deploykit.tasks.base import Scorer, Task
 from deploykit.tasks.findings import Classes, View
+from deploykit.tasks.measures import FieldErrors, Mean, Measure, Share, counts_of
 
-CHANGED_TOP1, PROBABILITY_MOVED = 0.15, 0.1
 _LEADING = 5
+_FAINTEST = 1e-6  # Below this, a probability in FP16 has no digits left.
 
 
 class Classification(Task):
@@ -27,12 +29,26 @@ class Classification(Task):
     def decode(self, outputs: Tensors, row: int) -> Array:
         return np.asarray(self._probabilities(outputs)[row])
 
+    def classes_found(self, outputs: Tensors) -> set[int]:
+        return set(self._probabilities(outputs).argmax(1).tolist())
+
     def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
-        a, b = np.array(reference), np.array(candidate)
+        wanted, got = np.array(reference), np.array(candidate)
+        answers = wanted.argmax(1)
+        changed = answers != got.argmax(1)
+        totals = np.maximum(wanted.sum(1), 1)  # Sigmoids can add up to more than 1.
+        moved = np.abs(wanted - got).sum(1) / (2 * totals)
         return [
-            share_of("top-1 changed", a.argmax(1) != b.argmax(1), CHANGED_TOP1),
-            Measure("probability moved", np.abs(a - b).sum(1).mean() / 2, PROBABILITY_MOVED),
+            Share("top1_changed", "top-1 changed", counts_of(answers[changed]), counts_of(answers)),
+            Mean("probability_moved", "probability moved", float(moved.mean()), len(moved)),
         ]
+
+    def field_errors(self, reference: Tensors, candidate: Tensors) -> dict[str, FieldErrors]:
+        """Logits show a fault in a class that no sample belongs to, where its probability would stay near 0."""
+        wanted, got = (self._output(outputs).astype(np.float32) for outputs in (reference, candidate))
+        if self.signature.part("probabilities"):
+            wanted, got = (np.log(values.clip(0) + _FAINTEST) for values in (wanted, got))
+        return {"logits": FieldErrors.of(np.abs(wanted - got).reshape(len(wanted), -1), 1)}
 
     def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
         right = np.argmax(decoded, 1) == np.array(labels)
@@ -42,11 +58,14 @@ class Classification(Task):
         found, truth = np.argmax(decoded, 1), np.array(labels)
         return {int(label): 100 * float(np.mean(found[truth == label] == label)) for label in np.unique(truth)}
 
+    def class_counts(self, labels: Sequence[Array]) -> Counter[int]:
+        return counts_of(np.array(labels))
+
     def findings(self, outputs: Tensors, row: int, view: View) -> Classes:
         return Classes(self.decode(outputs, row), self.signature.names, view.size)
 
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
         """In the gaps between the leading classes' logits. Probabilities would let a few close calls decide."""
-        wanted, got = (np.log(self._probabilities(outputs) + 1e-30) for outputs in (reference, candidate))
+        wanted, got = (np.log(self._probabilities(outputs).clip(0) + 1e-30) for outputs in (reference, candidate))
         leading = np.take_along_axis(wanted - got, np.argsort(-wanted, 1)[:, :_LEADING], 1)
         return float(leading.var(1).sum())

@@ -31,31 +31,33 @@ def masks_in(boxes: Array, weights: Array, prototypes: Array, input_size: tuple[
     return masks
 
 
-def _masks_apart(these: Detections, one: int, those: Detections, other: int) -> float:
+def _masks_apart(these: Detections, one: int, those: Detections, other: int) -> Array:
+    """Two empty masks give nothing to compare."""
     a, b = these.mask(one), those.mask(other)
-    return int(np.count_nonzero(a ^ b)) / (int(np.count_nonzero(a | b)) or 1)
+    union = np.count_nonzero(a | b)
+    return np.array([np.count_nonzero(a ^ b) / union] if union else [])
 
 
-def _keypoints_apart(these: Detections, one: int, those: Detections, other: int) -> float:
+def _keypoints_apart(these: Detections, one: int, those: Detections, other: int) -> Array:
     assert these.keypoints is not None and those.keypoints is not None
     moved, box = these.keypoints[one] - those.keypoints[other], these.boxes[one]
     drift = np.linalg.norm(moved[:, :2], axis=1) / (math.dist(box[:2], box[2:]) + 1)
-    return float(np.maximum(drift, np.abs(moved[:, 2:]).sum(1) / 2).mean())  # Visibility counts too.
+    return np.asarray(np.maximum(drift, np.abs(moved[:, 2:]).sum(1) / 2))  # Visibility counts too.
 
 
-def _angles_apart(these: Detections, one: int, those: Detections, other: int) -> float:
+def _angles_apart(these: Detections, one: int, those: Detections, other: int) -> Array:
     assert these.angles is not None and those.angles is not None
-    return abs(math.remainder(these.angles[one] - those.angles[other], math.pi)) / (math.pi / 2)
+    return np.array([abs(math.remainder(these.angles[one] - those.angles[other], math.pi)) / (math.pi / 2)])
 
 
 class Detail(NamedTuple):
-    measure: str
-    limit: float
-    apart: Callable[[Detections, int, Detections, int], float]
+    id: str
+    name: str
+    apart: Callable[[Detections, int, Detections, int], Array]
 
 
 DETAILS = {
-    TaskName.SEGMENT: Detail("mask mismatch (1 - IoU)", 0.12, _masks_apart),
-    TaskName.POSE: Detail("keypoint drift, of the box's diagonal", 0.03, _keypoints_apart),
-    TaskName.OBB: Detail("angle mismatch, of a right angle", 0.05, _angles_apart),
+    TaskName.SEGMENT: Detail("mask_mismatch", "mask mismatch (1 - IoU)", _masks_apart),
+    TaskName.POSE: Detail("keypoint_drift", "keypoint drift, of the box's diagonal", _keypoints_apart),
+    TaskName.OBB: Detail("angle_mismatch", "angle mismatch, of a right angle", _angles_apart),
 }

@@ -1,5 +1,6 @@
 """Object detection, in the layouts of YOLOv5 and of YOLOv8 onwards, with any masks, keypoints or angles."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,19 +8,22 @@ import numpy as np
 
 from deploykit.core.options import DEFAULT_IOU
 from deploykit.core.record import Array, Tensors
-from deploykit.tasks.base import Measure, Scorer, Task, share_of
+from deploykit.core.results import DetectionChanges
+from deploykit.tasks import matching
+from deploykit.tasks.base import Scorer, Task
 from deploykit.tasks.boxes import centred, four_corners, overlaps, survivors, upright
 from deploykit.tasks.details import DETAILS, masks_in
 from deploykit.tasks.findings import Detections, View
 from deploykit.tasks.mean_ap import MeanAp
+from deploykit.tasks.measures import FieldErrors, Mean, Measure, Mismatch, Share, counts_of
 
 # Ultralytics' validation protocol.
 LOWEST_SCORE, MOST_DETECTIONS = 0.001, 300
 _MOST_CANDIDATES, _MOST_MATCHED = 3000, 20
-# A detection counts as lost or gained only if the other side has nothing within this share of the threshold,
-# since any rounding at all tips a few that sit right on it.
+# A detection is clearly lost or gained if the other side has nothing within this share of the threshold.
+# Any rounding at all tips a few that sit right on it.
 _NEAR_THRESHOLD = 0.8
-LOST_OR_GAINED, SCORE_SHIFT, BOX_MISMATCH = 0.05, 0.08, 0.1
+_FAINTEST = 1e-6  # Below this, a runtime's Sigmoid has no digits left.
 
 
 class Detection(Task):
@@ -32,6 +36,16 @@ class Detection(Task):
 
     def has_findings(self, outputs: Tensors) -> bool:
         return bool(self._scores(self._fields(outputs)).max() >= self.conf)
+
+    def classes_found(self, outputs: Tensors) -> set[int]:
+        fields = self._fields(outputs)
+        confident = self._scores(fields) >= self.conf
+        labels = fields["labels"][confident] if "labels" in fields else np.flatnonzero(confident.any((0, 1)))
+        return set(labels.astype(int).tolist())
+
+    def _paired_fields(self, reference: Tensors, candidate: Tensors) -> tuple[Tensors, Tensors]:
+        """Returns both sides' fields, with the same candidate at each position."""
+        return self._fields(reference), self._fields(candidate)
 
     def _fields(self, outputs: Tensors, row: int | slice = slice(None)) -> Tensors:
         """Each part of a candidate, with candidates on the last axis but one. Boxes are centres and sizes."""
@@ -84,50 +98,78 @@ class Detection(Task):
             return replace(plain, masks=masks_in(boxes, found["masks"], prototypes.of(outputs)[row], size, view))
         return plain
 
-    def mismatches(self, reference: Tensors, candidate: Tensors, row: int) -> list[float]:
+    def mismatches(self, reference: Tensors, candidate: Tensors, row: int) -> list[Mismatch]:
         if (detail := DETAILS.get(self.signature.task)) is None:
             return []
         view = View(self.signature.inputs[0].size)
         these, those = (self.findings(outputs, row, view) for outputs in (reference, candidate))
         fit = (overlaps(these.boxes, those.boxes) * (these.classes[:, None] == those.classes))[:_MOST_MATCHED]
-        matched = np.flatnonzero(fit.max(1, initial=0) >= 0.5)
-        return [detail.apart(these, int(one), those, int(fit[one].argmax())) for one in matched]
+        matched = np.flatnonzero(fit.max(1, initial=0) >= matching.SAME_OBJECT).tolist()
+        found = [
+            Mismatch(int(these.classes[one]), detail.apart(these, one, those, int(fit[one].argmax())))
+            for one in matched
+        ]
+        return [mismatch for mismatch in found if mismatch.errors.size]
 
-    def mismatch_measures(self, mismatches: Sequence[float]) -> list[Measure]:
-        detail = DETAILS[self.signature.task]
-        return [Measure(detail.measure, float(np.mean(mismatches)), detail.limit * _allowance(len(mismatches)))]
-
-    def _answers(self, these: Sequence[Array], those: Sequence[Array]) -> Array:
-        """A row for each confident detection: its class and score, the best score that the other side has there, and
-        the score and overlap of the other side's closest box."""
-        rows = []
-        for own, other in zip(these, those, strict=True):
-            own, other = own[own[:, 4] >= self.conf], np.r_[np.zeros((1, 6)), other]
-            fit = overlaps(own, other) * (own[:, 5:6] == other[:, 5])
-            best = ((fit >= 0.5) * other[:, 4]).max(1)
-            closest = (fit * np.minimum(other[:, 4] / own[:, 4:5] * 2, 1)).argmax(1)  # A faint box is no match.
-            rows.append(np.c_[own[:, 5], own[:, 4], best, other[closest, 4], fit[np.arange(len(own)), closest]])
-        return np.concatenate(rows)
+    def mismatch_measures(self, mismatches: Sequence[Mismatch]) -> list[Mean]:
+        """Returns the mean mismatch, and that of each class and each keypoint, which the mean would hide."""
+        if (detail := DETAILS.get(self.signature.task)) is None:
+            return []
+        if not mismatches:
+            return [Mean(detail.id, detail.name, 0, 0)]
+        labels, errors = map(np.array, zip(*mismatches, strict=True))
+        measures = [Mean(detail.id, detail.name, float(errors.mean()), len(errors))]
+        for label, count in counts_of(labels).items():
+            for point, error in enumerate(errors[labels == label].mean(0).tolist()):
+                where = self.class_name(label) + (f", keypoint {point}" if self.signature.keypoints else "")
+                measures.append(Mean(f"worst_{detail.id}", f"{detail.name}, for {where}", error, count, minor=True))
+        return measures
 
     def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
-        forward, backward = self._answers(reference, candidate), self._answers(candidate, reference)
-        label, score, best, matched, fit = np.concatenate([forward, backward]).T
-        if not len(label):
+        forward = matching.counterparts(reference, candidate, self.conf)
+        backward = matching.counterparts(candidate, reference, self.conf)
+        both = matching.Counterparts(*map(np.concatenate, zip(forward, backward, strict=True)))
+        if not (cases := len(both.label)):
             return []
-        missed = best < self.conf * _NEAR_THRESHOLD
-        by_class = (
-            share_of(f"{self.class_name(each)} lost or gained", missed[label == each], 4 * LOST_OR_GAINED)
-            for each in np.unique(label)
-        )
+        missed = both.best_score < self.conf * _NEAR_THRESHOLD
         # Asking both ways cancels the luck of the detections that only just pass the threshold.
-        sign = np.r_[np.ones(len(forward)), -np.ones(len(backward))]
-        shift, allowance = abs(sign @ (matched - score) / score.sum()), _allowance(len(label))
+        rise = (forward.matched_score - forward.score).sum() - (backward.matched_score - backward.score).sum()
+        lost = counts_of(both.label[missed]), counts_of(both.label)
         return [
-            share_of(f"detections lost or gained at {self.conf:g}", missed, LOST_OR_GAINED),
-            Measure("shift in scores", shift, SCORE_SHIFT * allowance),
-            Measure("box mismatch (1 - IoU)", 1 - fit.mean(), BOX_MISMATCH * allowance),
-            max(by_class, key=lambda measure: measure.value / measure.limit)._replace(minor=True),
+            Mean("score_shift", "shift in scores", float(abs(rise) / both.score.sum()), cases),
+            Mean("box_mismatch", "box mismatch (1 - IoU)", float(1 - both.matched_iou.mean()), cases),
+            Share("clearly_lost", "the share of detections that are clearly lost or gained", *lost, minor=True),
         ]
+
+    def detection_changes(self, reference: Sequence[Array], candidate: Sequence[Array]) -> DetectionChanges:
+        return matching.changes(reference, candidate, self.conf)
+
+    def field_errors(self, reference: Tensors, candidate: Tensors) -> dict[str, FieldErrors]:
+        """Confident candidates count most. Scores are compared by their ratio, which shows a class that is absent."""
+        wanted, got = self._paired_fields(reference, candidate)
+        scores, other_scores = (self._scores(fields).clip(0) + _FAINTEST for fields in (wanted, got))
+        strength = np.sqrt(scores + other_scores)
+        strength *= strength > strength.max((0, 1), initial=0) / 4  # The background outnumbers all else.
+        errors = {"scores": FieldErrors.of(strength * np.abs(np.log(scores / other_scores)), strength)}
+        confidence = np.square(scores.max(2, keepdims=True))
+        for name, moved in self._moved(wanted, got).items():
+            errors[name] = FieldErrors.of(confidence * np.abs(moved), confidence)
+        if self.signature.part("prototypes"):
+            errors["prototypes"] = super().field_errors(reference, candidate)["prototypes"]
+        return errors
+
+    def _moved(self, wanted: Tensors, got: Tensors) -> Tensors:
+        """Returns the change in each candidate's geometry. Positions are in units of its own box."""
+        sizes = np.abs(wanted["boxes"][..., 2:]) + 1
+        units: dict[str, Array | int] = {"boxes": np.tile(sizes, 2), "angles": 1, "masks": 1}
+        if self.signature.keypoints:
+            points, numbers = self.signature.keypoints
+            is_position = np.tile(np.arange(numbers) < 2, points)  # The third number is a visibility.
+            units["keypoints"] = np.where(is_position, sizes.mean(2, keepdims=True), 1)
+        return {name: (wanted[name] - got[name]) / unit for name, unit in units.items() if name in wanted}
+
+    def class_counts(self, labels: Sequence[Array]) -> Counter[int]:
+        return counts_of(np.concatenate(labels)[:, 0])
 
     def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
         return MeanAp(decoded, labels)
@@ -136,14 +178,12 @@ class Detection(Task):
         return MeanAp(decoded, labels).by_class(np.ones(len(labels)))
 
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
-        wanted, got = self._fields(reference), self._fields(self.aligned(reference, candidate))
-        scores, sizes = self._scores(wanted), np.abs(wanted["boxes"][..., 2:]) + 1
-        moved = [(wanted["boxes"] - got["boxes"]) / np.tile(sizes, 2)]
-        for name in wanted.keys() & {"angles", "keypoints", "masks"}:
-            unit = sizes.mean(2, keepdims=True) if name == "keypoints" else 1
-            moved.append((wanted[name] - got[name]) / (unit * wanted[name].shape[2] ** 0.5))
+        wanted, got = self._paired_fields(reference, candidate)
+        scores, total = self._scores(wanted), 0.0
         confidence = scores.max(2, keepdims=True)
-        total = sum(float(np.square(confidence * each).sum()) for each in moved)
+        for name, moved in self._moved(wanted, got).items():
+            fields = 1 if name == "boxes" else moved.shape[2]  # All the keypoints together count as one coordinate.
+            total += float(np.square(confidence * moved).sum()) / fields
         if part := self.signature.part("prototypes"):
             a, b = part.of(reference), part.of(candidate)
             total += float(np.square(confidence).sum() * np.square(a - b).sum() / (np.square(a).sum() + 1e-30))
@@ -156,8 +196,3 @@ def _taken(fields: Tensors, index: Array) -> Tensors:
 
 def _angles(found: Tensors) -> Array | None:
     return found["angles"][:, 0] if "angles" in found else None
-
-
-def _allowance(cases: int) -> float:
-    """A mean of few cases strays further."""
-    return float(1 + 2 / cases**0.5)

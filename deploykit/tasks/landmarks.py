@@ -5,31 +5,30 @@ from collections.abc import Sequence
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
-from deploykit.tasks.base import Measure, Scorer, Task
+from deploykit.tasks.base import Scorer, Task
 from deploykit.tasks.findings import Faces, View
+from deploykit.tasks.measures import FieldErrors, Mean, Measure
 
 OUTER_EYE_CORNERS = {98: (60, 72), 68: (36, 45)}  # WFLW and 300-W.
-MEAN_DRIFT, WORST_DRIFT = 0.005, 0.02
 
 
 def face_size(points: Array) -> float:
     """The inter-ocular distance; for an unknown layout, half the diagonal of the points' box, which is close to it."""
     if len(points) in OUTER_EYE_CORNERS:
         left, right = OUTER_EYE_CORNERS[len(points)]
-        return float(np.linalg.norm(points[left] - points[right]))
+        return float(np.linalg.norm(points[left] - points[right])) or 1.0
     return float(np.linalg.norm(np.ptp(points, axis=0))) / 2 or 1.0
 
 
 def normalised_errors(found: Sequence[Array], truth: Sequence[Array]) -> Array:
-    """For each face, the mean distance between the points over the true inter-ocular distance."""
-    return np.array([np.linalg.norm(a - b, axis=1).mean() / face_size(b) for a, b in zip(found, truth, strict=True)])
+    """For each face and point, the distance from the true point over the true inter-ocular distance."""
+    return np.array([np.linalg.norm(a - b, axis=1) / face_size(b) for a, b in zip(found, truth, strict=True)])
 
 
 class Landmarks(Task):
     metric = "NME"
     protocol = "the mean distance from the labelled points, in percent of the distance between the outer eye corners"
     better = -1
-    max_drop = 0.1
 
     def decode(self, outputs: Tensors, row: int) -> Array:
         """In the input's pixels. A model gives those, or fractions of the input."""
@@ -38,10 +37,20 @@ class Landmarks(Task):
 
     def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
         drift = normalised_errors(candidate, reference)
-        return [Measure("mean drift", drift.mean(), MEAN_DRIFT), Measure("worst drift", drift.max(), WORST_DRIFT)]
+        faces = len(drift)
+        return [
+            Mean("mean_drift", "mean drift", float(drift.mean()), faces),
+            Mean("worst_face_drift", "worst drift", float(drift.mean(1).max()), faces),
+            Mean("worst_point_drift", "the drift of the worst point", float(drift.mean(0).max()), faces, minor=True),
+        ]
+
+    def field_errors(self, reference: Tensors, candidate: Tensors) -> dict[str, FieldErrors]:
+        rows = range(len(self._output(reference)))
+        wanted, got = ([self.decode(outputs, row) for row in rows] for outputs in (reference, candidate))
+        return {"landmarks": FieldErrors.of(normalised_errors(got, wanted), 1)}
 
     def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
-        errors = normalised_errors(decoded, labels)
+        errors = normalised_errors(decoded, labels).mean(1)
         return lambda weights: 100 * float(np.average(errors, weights=weights))
 
     def findings(self, outputs: Tensors, row: int, view: View) -> Faces:

@@ -1,6 +1,7 @@
 """Works out what a model's outputs mean, from their shapes and values."""
 
 import math
+from collections.abc import Collection
 from itertools import accumulate, combinations
 from typing import NamedTuple
 
@@ -30,24 +31,33 @@ class Clues(NamedTuple):
     classes: int
     keypoints: tuple[int, int] | None
     likely: TaskName | None
+    sigmoids: Collection[str] = ()  # The outputs that come out of a Sigmoid.
+    decisions: Collection[str] = ()  # Those that come out of an argmax or a comparison.
 
 
 def find_layout(outputs: Tensors, clues: Clues, wanted: TaskName | None) -> Layout:
     """A YOLO layout identifies itself. A bare vector needs `wanted` (the user's word) or a clue."""
     (name, values), *others = outputs.items()
-    whole = tuple(Part(name=each, output=each) for each in outputs)
+    whole = tuple(_whole(each, outputs[each], clues) for each in outputs)
     layouts = {TaskName.TENSORS: Layout(TaskName.TENSORS, whole)}
     if clues.size and (yolo := _detector(outputs, clues._replace(likely=wanted or clues.likely))):
         layouts |= {TaskName.TENSORS: yolo._replace(task=TaskName.TENSORS), yolo.task: yolo}
         wanted = wanted or yolo.task
     elif clues.size and not others:
-        layouts |= {layout.task: layout for layout in (_classes(name, values), _landmarks(name, values)) if layout}
+        layouts |= {
+            layout.task: layout for layout in (_classes(name, values, clues), _landmarks(name, values)) if layout
+        }
     if wanted and wanted not in layouts:
         shapes = ", ".join(str(list(values.shape)) for values in outputs.values())
         raise DeploykitError(
             f"--task {wanted} does not fit a model whose outputs are {shapes}.", f"Choose one of: {', '.join(layouts)}."
         )
     return next(layouts[task] for task in (wanted, clues.likely, TaskName.TENSORS) if task in layouts)
+
+
+def _whole(output: str, values: Array, clues: Clues) -> Part:
+    whole_numbers = values.dtype.kind != "f" or bool((values == values.round()).all())
+    return Part(name=output, output=output, discrete=output in clues.decisions and whole_numbers)
 
 
 def parts_along(output: str, axis: int, widths: dict[str, int]) -> tuple[Part, ...]:
@@ -72,7 +82,7 @@ def _detector(outputs: Tensors, clues: Clues) -> Layout | None:
         return None
     axis, widths, classes, stride = head
     extra, keypoints = values.shape[axis] - sum(widths.values()), None
-    rest = tuple(Part(name=each, output=each) for each, _ in others)
+    rest = tuple(_whole(*other, clues) for other in others)
     if extra and extra == prototypes:
         task, detail, rest = TaskName.SEGMENT, "masks", (Part(name="prototypes", output=others[0][0]),)
     elif extra > 1 and not others and (clues.keypoints or clues.likely is TaskName.POSE):
@@ -121,10 +131,10 @@ def _coarsest_stride(candidates: int, size: tuple[int, ...], anchors: tuple[int,
     return None
 
 
-def _classes(name: str, values: Array) -> Layout | None:
+def _classes(name: str, values: Array, clues: Clues) -> Layout | None:
     if values.ndim < 2 or values[0].size != values.shape[1] or values.shape[1] < 2:
         return None
-    normalised = values.min() >= 0 and np.allclose(values.sum(1), 1, atol=1e-3)
+    normalised = name in clues.sigmoids or (values.min() >= 0 and np.allclose(values.sum(1), 1, atol=1e-3))
     return Layout(
         TaskName.CLASSIFY, (Part(name="probabilities" if normalised else "logits", output=name),), values.shape[1]
     )

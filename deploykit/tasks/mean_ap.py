@@ -10,7 +10,7 @@ from deploykit.tasks.boxes import overlaps
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 
 
-def _true_positives(found: Array, labels: Array, thresholds: Array) -> Array:
+def true_positives(found: Array, labels: Array, thresholds: Array) -> Array:
     """For each detection and threshold, whether it claims a label that no better detection has."""
     fit = overlaps(found, labels[:, 1:]) * (found[:, 5:6] == labels[:, 0])
     hits, claimed = np.zeros((len(found), len(thresholds)), bool), np.zeros((len(thresholds), len(labels)), bool)
@@ -25,7 +25,7 @@ class MeanAp:
     """Matches once, so that each bootstrap resample is only a few cumulative sums."""
 
     def __init__(self, found: Sequence[Array], labels: Sequence[Array], thresholds: Array = THRESHOLDS) -> None:
-        hits = np.concatenate([_true_positives(*pair, thresholds) for pair in zip(found, labels, strict=True)])
+        hits = np.concatenate([true_positives(*pair, thresholds) for pair in zip(found, labels, strict=True)])
         detections, classes = np.concatenate(found), np.concatenate(labels)[:, 0]
         image_of_detection, image_of_label = (
             np.repeat(range(len(rows)), [len(r) for r in rows]) for rows in (found, labels)

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from deploykit.core.options import Precision
-from deploykit.core.signature import Port
+from deploykit.core.signature import SMALLEST_SIDE, Port
 
 Shape = tuple[int, ...]
-_SMALLEST_SIDE = 32
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,9 @@ class Request:
         for port in (port for port in self.inputs if port.dynamic_axes):
             least, most = list(port.shape), list(port.shape)
             for axis in port.dynamic_axes:
-                least[axis] = min(max(self.stride, _SMALLEST_SIDE), port.shape[axis]) if axis else 1
-                most[axis] *= 2 if axis else 1
+                least[axis] = min(max(self.stride, SMALLEST_SIDE), port.shape[axis]) if axis else 1
+                if axis:  # The probe that verifies a small model's engine is more than twice its size.
+                    most[axis] = max(2 * port.shape[axis], port.grown(self.stride).shape[axis])
             shapes[port.name] = (tuple(least), port.shape, tuple(most))
         return shapes
 

@@ -12,6 +12,10 @@ from deploykit.targets.tensorrt import cuda
 from deploykit.targets.tensorrt.engine import Engine, Shape
 
 
+class UnsizedOutputError(DeploykitError):
+    """The engine may be sound, but only another program can run it."""
+
+
 class EngineRuntime(Runtime):
     """Threads take turns on one execution context, since a Jetson has one GPU and little memory."""
 
@@ -83,7 +87,7 @@ class _Execution:
                 )
         outputs = {name: tuple(self._context.get_tensor_shape(name)) for name in self.engine.outputs}
         if unknown := [name for name, shape in outputs.items() if -1 in shape]:
-            raise DeploykitError(
+            raise UnsizedOutputError(
                 f"The shape of {unknown[0]} depends on the data, so no buffer can be made for it.",
                 "Export the model without its NMS, and use --top-k.",
             )

@@ -12,6 +12,7 @@ import pytest
 import torch
 from blocks import Net
 from conftest import DEMO, DEMO_DATA, contents, run
+from faults import TopRows
 from helpers import save_checkpoint
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
@@ -64,20 +65,16 @@ def test_a_dynamic_file_is_also_checked_at_another_shape(few_images):
     assert_parity(DEMO, faults.export(faults.demo_model(), "dynamic.onnx", dynamic=True), data=few_images)
 
 
-def test_wider_tolerances_let_a_small_fault_pass(few_images):
-    path = faults.FAULTS["BatchNorm's epsilon"][0]("faulty.onnx")
-    assert run("check", DEMO, path, "--data", few_images, "--atol", 5).exit_code == 0
+def test_a_tolerance_is_held_to_the_digit(few_images):
+    path = faults.FAULTS["scores off by 0.01"][0]("faulty.onnx")
+    assert run("check", DEMO, path, "--data", few_images, "--atol", 0.011).exit_code == 0
+    assert run("check", DEMO, path, "--data", few_images, "--atol", 0.009).exit_code == 1
 
 
 def test_min_score_is_a_floor(healthy, few_images):
     assert run("check", DEMO, healthy, "--data", few_images, "--min-score", 70).exit_code == 0
     outcome = run("check", DEMO, healthy, "--data", few_images, "--min-score", 99)
     assert (outcome.exit_code, "--min-score" in outcome.stdout) == (1, True)
-
-
-def test_min_score_without_labels_is_an_error(bundle):
-    outcome = run("check", bundle, "--min-score", 70)
-    assert (outcome.exit_code, "labelled" in outcome.stderr) == (2, True)
 
 
 def test_int8_lists_the_layers_that_add_the_most_error(few_images):
@@ -95,6 +92,7 @@ class TestWithNoDetections:
 
     def test_the_logits_decide(self, silent, few_images):
         model, checkpoint = silent
+        few_images /= "images"  # With labels, its score would fail.
         result = assert_parity(checkpoint, faults.export(model, "same.onnx"), data=few_images)
         assert result.parity.verdict == "numeric only"
         model.head.cls[1].bias.data += 0.1
@@ -103,21 +101,8 @@ class TestWithNoDetections:
         )
 
     def test_int8_cannot_be_judged(self, silent, few_images):
-        outcome = run("export", silent[1], "--precision", "int8", "--data", few_images)
+        outcome = run("export", silent[1], "--precision", "int8", "--data", few_images / "images")
         assert (outcome.exit_code, "Neither model detects anything" in outcome.stderr) == (2, True)
-
-
-class TopRows(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.detector = faults.demo_model()
-        self.names = self.detector.names
-
-    def forward(self, x):
-        y = self.detector(x).transpose(1, 2)
-        scores, labels = y[..., 4:].max(2, keepdim=True)
-        rows = torch.cat([y[..., :2] - y[..., 2:4] / 2, y[..., :2] + y[..., 2:4] / 2, scores, labels.float()], 2)
-        return rows.gather(1, scores.topk(50, 1).indices.expand(-1, -1, 6))
 
 
 def test_end_to_end_rows_are_matched_as_a_set(few_images):
@@ -223,7 +208,8 @@ class TestForCi:
         assert "<script>alert(1)</script>|*x* ::error::" in outcome.stdout
         suite = ElementTree.parse("out/junit.xml").find("testsuite")
         assert int(suite.get("failures")) == len(suite.findall("testcase/failure")) > 0
-        assert any(self.NAME in case.get("name") for case in suite.iter("testcase"))
+        assert any(self.NAME in failure.get("message") for failure in suite.iter("failure"))
+        assert "model.loss" in {case.get("name") for case in suite.iter("testcase")}
         summary = Path("out/summary.md").read_text()
         assert summary.startswith("### Failed")
         assert r"\<script\>alert(1)\</script\>\|\*x\*" in summary

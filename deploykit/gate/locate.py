@@ -18,11 +18,12 @@ from deploykit.core.options import Precision
 from deploykit.core.record import Array, Tensors
 from deploykit.core.results import Divergence
 from deploykit.core.signature import Part
-from deploykit.onnxkit.nodes import MOVES_DATA, name_of, operands
+from deploykit.onnxkit.nodes import MOVES_DATA, ancestors, depending_on_input, name_of, operands
 from deploykit.onnxkit.provenance import label, origin_of
 from deploykit.onnxkit.session import Session
 
 # Relative RMS errors: what always counts as equal, and the most that does when it has grown to that by small steps.
+# These decide only where a fault is said to lie, and never whether there is one.
 _EQUAL = {Precision.FP32: (2e-6, 1e-4), Precision.FP16: (0.005, 0.03), Precision.INT8: (0.25, 0.25)}
 _SMALL_STEP = 4
 _RELATED = 0.7
@@ -33,10 +34,7 @@ class _Sampled:
     """Each float tensor that depends on the input's values, at places that depend on its shape alone."""
 
     def __init__(self, model: ir.Model, feeds: Tensors) -> None:
-        self.graph, live = model.graph, set(model.graph.inputs)
-        for node in model.graph:
-            if node.op_type != "Shape" and not live.isdisjoint(operands(node)):
-                live.update(node.outputs)
+        live = depending_on_input(model.graph)
         values = [value for node in model.graph for value in node.outputs if value in live and value.name]
         # What is about to be rounded is not yet the tensor that the next layer reads.
         values = [
@@ -71,16 +69,6 @@ def _error(wanted: Array, got: Array) -> float:
     return error if math.isfinite(error) else math.inf
 
 
-def _ancestors(values: Iterable[ir.Value], stop: Iterable[ir.Node] = ()) -> set[ir.Node]:
-    stop, found = set(stop), set[ir.Node]()
-    pending = [value.producer() for value in values]
-    while pending:
-        if (node := pending.pop()) is not None and node not in found and node not in stop:
-            found.add(node)
-            pending += node.predecessors()
-    return found
-
-
 def locate(
     reference: ir.Model, candidate: ir.Model, feeds: Tensors, precision: Precision, parts: Iterable[Part]
 ) -> Divergence | None:
@@ -91,7 +79,7 @@ def locate(
     for value, (error, _) in nearest.items():
         if error <= allowed and ours.samples[value].any():  # A tensor of zeros equals any other.
             equal[value], allowed = error, min(max(allowed, _SMALL_STEP * error), most)
-    sound, named = _ancestors(equal), {value.name: value for value in theirs.samples}
+    sound, named = ancestors(equal), {value.name: value for value in theirs.samples}
     for value in (value for value in ours.samples if value.producer() not in sound):
         error, other = nearest.get(value, (math.inf, None))
         if other is None or error > _RELATED or ours.closest(theirs, other)[0] < error * _RELATED:
@@ -106,7 +94,7 @@ def locate(
             )
         else:
             error = _error(ours.samples[value], theirs.samples[other])
-        upstream = _ancestors([value], sound)
+        upstream = ancestors([value], sound)
         suspects = [
             node for node in reference.graph if node in upstream and not ours.samples.keys().isdisjoint(node.outputs)
         ]

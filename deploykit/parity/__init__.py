@@ -1,1 +1,0 @@
-"""Nothing is trusted: every graph is compared with the reference."""

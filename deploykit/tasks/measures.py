@@ -1,0 +1,60 @@
+"""How a task reports the difference between two models. The gate holds the limit that goes with each `id`."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from deploykit.core.record import Array
+
+
+class Mean(NamedTuple):
+    """An average over `cases` detections, images or faces."""
+
+    id: str
+    name: str
+    value: float
+    cases: int
+    minor: bool = False  # It is worth a line in the summary only when it fails.
+
+
+class Share(NamedTuple):
+    """How often something happened, and how often it could have, for each class."""
+
+    id: str
+    name: str
+    events: Counter[int]
+    cases: Counter[int]
+    minor: bool = False
+
+    @property
+    def value(self) -> float:
+        return self.events.total() / (self.cases.total() or 1)
+
+
+Measure = Mean | Share
+
+
+def counts_of(classes: Array) -> Counter[int]:
+    labels, counts = np.unique(classes, return_counts=True)
+    return Counter(dict(zip(labels.astype(int).tolist(), counts.tolist(), strict=True)))
+
+
+class Mismatch(NamedTuple):
+    """How far one matched detection's mask, angle, or each of its keypoints differs."""
+
+    label: int
+    errors: Array
+
+
+class FieldErrors(NamedTuple):
+    """A sum of absolute errors for each field, such as a class or a coordinate, and the weight to divide it by."""
+
+    errors: Array
+    weights: Array
+
+    @classmethod
+    def of(cls, errors: Array, weights: Array | float) -> "FieldErrors":
+        """The fields lie on the last axis."""
+        others = tuple(range(errors.ndim - 1))
+        return cls(errors.sum(others, float), np.broadcast_to(weights, errors.shape).sum(others, float))
