@@ -5,6 +5,7 @@ import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from deploykit.data.yolo import classes_in
 
 CALIBRATION_IMAGES, SEARCH_IMAGES = 192, 128
 _SPARE = 4  # Labels are read for this many candidates an image drawn, so a huge dataset costs no more.
+_BYTES_HASHED = 2**20
 _IMAGES_OF_EACH_CLASS = 10  # Enough for the gate to tell that a class is lost, even among thousands.
 
 
@@ -84,8 +86,8 @@ def fingerprint(item: str) -> str:
     digest = hashlib.sha256(os.fsencode(Path(item).name))
     holder = Path(item.rpartition("#")[0])
     if Path(item).is_file():
-        with Path(item).open("rb") as file:
-            digest.update(file.read(2**24))  # No camera writes more, and a larger file may be refused unread.
+        with suppress(OSError), Path(item).open("rb") as file:  # An unreadable image is reported when it is read.
+            digest.update(file.read(_BYTES_HASHED))
     elif holder.is_file():
         digest.update(str(holder.stat().st_size).encode())
     return digest.hexdigest()[:16]

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from deploykit.core.record import Array
-from deploykit.core.results import Accuracy
+from deploykit.core.results import Accuracy, Check
 from deploykit.gate import limits
 from deploykit.gate.chance import most_events
 from deploykit.gate.checks import Reading, closest_to_failing
@@ -15,10 +15,23 @@ from deploykit.gate.policy import Policy
 from deploykit.tasks.base import Task
 
 _RESAMPLES = 400
-_WRONG_MODEL = "Check --code and the preprocessing. If this score is right for these images, set --min-score below it."
+_WRONG_MODEL = "Check --code and the preprocessing. If this score is right, give a --min-score that it meets."
+
+
+def _loss(task: Task, before: float, after: float) -> float:
+    return round(task.better * (before - after), 9)  # Rounded, so that one image in a hundred is exactly one point.
+
+
+def loss_at_export(accuracy: Accuracy, task: Task, policy: Policy) -> Check:
+    """Holds the loss that a manifest records to the budget. Bundles of formats 1 and 2 were written beyond it."""
+    loss, budget = _loss(task, accuracy.reference, accuracy.exported), policy.budget(task.signature.task)
+    reading = Reading("loss", f"the loss of {accuracy.metric}", loss, budget, accuracy.images)
+    return reading.about("export", "the bundle, at its export", "Export it again, which finds a safer plan.")
 
 
 class Scores:
+    """Both models' scores, with a paired bootstrap of their difference."""
+
     def __init__(
         self, task: Task, policy: Policy, reference: Sequence[Array], exported: Sequence[Array], labels: Sequence[Array]
     ) -> None:
@@ -34,8 +47,7 @@ class Scores:
 
     @property
     def loss(self) -> float:
-        # Rounded, so that one image in a hundred is exactly one point.
-        return round(self._task.better * (self._before - self._after), 9)
+        return _loss(self._task, self._before, self._after)
 
     @cached_property
     def accuracy(self) -> Accuracy:

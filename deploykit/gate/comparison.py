@@ -107,6 +107,10 @@ class Comparison:
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
 
+    @property
+    def overflowed(self) -> bool:
+        return self._faults["finite"] > 0
+
     def reference_readings(self) -> Iterator[Reading]:
         """Yields what the comparison showed about the reference itself."""
         yield Reading("finite", _FAULTS["finite"], self._broken_references, 0, self._batches, remedy=_BROKEN_REFERENCE)

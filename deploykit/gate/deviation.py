@@ -25,6 +25,10 @@ class DeviationSums:
 
     def add(self, part: str, new: FieldErrors) -> None:
         old = self._sums.get(part)
+        if old and old.errors.shape != new.errors.shape:  # The axis counts results, so it has no fields.
+            old, new = (
+                FieldErrors(each.errors.sum(keepdims=True), each.weights.sum(keepdims=True)) for each in (old, new)
+            )
         self._sums[part] = FieldErrors(old.errors + new.errors, old.weights + new.weights) if old else new
         self._batches[part] = self._batches.get(part, 0) + 1
 

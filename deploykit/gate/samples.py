@@ -12,7 +12,7 @@ from deploykit.core.record import Tensors
 from deploykit.core.signature import Signature
 from deploykit.core.target import Runner
 from deploykit.data.batches import Batch
-from deploykit.data.probes import blank_frames, probes, probes_of_other_sizes
+from deploykit.data.probes import blank_frames, probes
 from deploykit.tasks.base import Task
 
 _FEWEST_IMAGES, _MOST_IMAGES = 12, 32  # Between these, a bundle keeps an image for each class.
@@ -36,15 +36,11 @@ def made_up(reference: Runner, signature: Signature, seed: int) -> list[Expected
 
     A blank frame is not compared by value, since a normalisation that finds no variance magnifies any rounding.
     """
-    blanks = [Expected(case.batch, {}) for case in _where_defined(reference, blank_frames(signature))]
+    blanks = [Expected(case.batch, {}) for case in where_defined(reference, blank_frames(signature))]
     return [*expected(reference, probes(signature, seed)), *blanks]
 
 
-def at_other_sizes(reference: Runner, signature: Signature, seed: int) -> Iterator[Expected]:
-    return _where_defined(reference, probes_of_other_sizes(signature, seed))
-
-
-def _where_defined(reference: Runner, batches: Iterable[Batch]) -> Iterator[Expected]:
+def where_defined(reference: Runner, batches: Iterable[Batch]) -> Iterator[Expected]:
     for batch in batches:
         try:
             outputs = reference(batch.feeds)

@@ -3,20 +3,23 @@
 from collections.abc import Iterable
 from itertools import chain
 
+import numpy as np
 import onnx_ir as ir
 
 from deploykit.core.options import Precision
 from deploykit.core.target import Runner
-from deploykit.gate import samples
+from deploykit.data.probes import probes_of_other_sizes
+from deploykit.gate import limits
 from deploykit.gate.candidates import exact
 from deploykit.gate.comparison import Comparison
 from deploykit.gate.policy import Policy
-from deploykit.gate.samples import Expected
+from deploykit.gate.samples import Expected, where_defined
 from deploykit.tasks.base import Task
 
 REWRITE_AT_FAULT = "A rewrite is at fault. Please report this model."
 _UNTRACEABLE = "The forward does something that a trace cannot record. Keep its sizes and values in tensors."
 _FROZEN_SIZE = "The forward branches on a size, or makes a number of it, and a trace freezes that. Drop --dynamic."
+_NUDGE = 1 + 2**-20  # A few steps of FP32.
 _EXACT = Policy(Precision.FP32)
 
 
@@ -30,8 +33,25 @@ def of_float_graph(model: ir.Model, task: Task, cases: Iterable[Expected], remed
 
 def at_other_sizes(model: ir.Model, reference: Runner, task: Task, seed: int) -> list[Comparison]:
     """Returns one comparison for a dynamic graph, and none for a graph of one size."""
-    cases = samples.at_other_sizes(reference, task.signature, seed)
+    defined = where_defined(reference, probes_of_other_sizes(task.signature, seed))
+    cases = (case for case in defined if _has_every_row(case, task) and _is_steady(case, reference, task))
     if (first := next(cases, None)) is None:
         return []
     candidate = exact("sizes", "the dynamic graph, at other sizes", model, _FROZEN_SIZE)
     return [Comparison(candidate, task, _EXACT, chain([first], cases))]
+
+
+def _has_every_row(case: Expected, task: Task) -> bool:
+    """A graph that picks its best rows refuses an input with fewer candidates than that, which misleads nobody."""
+    port = task.signature.outputs[0]
+    return task.signature.part("labels") is None or case.outputs[port.name].shape[1] >= port.shape[1]
+
+
+def _is_steady(case: Expected, reference: Runner, task: Task) -> bool:
+    """Far from its own size, a model may magnify the last digits of its input. No two runtimes would agree there."""
+    feeds = {name: values * _NUDGE if values.dtype.kind == "f" else values for name, values in case.batch.feeds.items()}
+    nudged = reference(feeds)
+    if any(nudged[name].shape != values.shape for name, values in case.outputs.items()):
+        return False
+    pairs = ((a.astype(float), b) for a, b in task.paired_parts(case.outputs, nudged).values() if a.size)
+    return all(np.abs(a - b).max() <= limits.LIMITS["fp32.typical_error"] * np.abs(a).max() for a, b in pairs)

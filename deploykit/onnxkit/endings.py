@@ -2,10 +2,24 @@
 
 import onnx_ir as ir
 
-from deploykit.onnxkit.nodes import MOVES_DATA, ancestors, depending_on_input, made_by, name_of, operands
+from deploykit.onnxkit.nodes import MOVES_DATA, depending_on_input, made_by, name_of, operands
 
-_LAYERS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
-_DECIDES = frozenset({"ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK"})
+_DECIDES = frozenset({"ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+_RENAMES = MOVES_DATA | {
+    "Add",
+    "And",
+    "Cast",
+    "Div",
+    "Expand",
+    "Gather",
+    "Mod",
+    "Mul",
+    "Not",
+    "Or",
+    "Resize",
+    "Sub",
+    "Where",
+}
 
 
 def sigmoid_outputs(graph: ir.Graph) -> set[str]:
@@ -21,8 +35,12 @@ def sigmoid_outputs(graph: ir.Graph) -> set[str]:
 
 
 def decided_outputs(graph: ir.Graph) -> set[str]:
-    """Returns the outputs that an argmax, a ranking or a comparison leads to, after the last layer."""
-    stop = {node for node in graph if node.op_type in _LAYERS or node.op_type == "Shape"}
-    live = depending_on_input(graph)  # A trace also compares sizes, which decides nothing about the values.
-    deciding = {node for node in graph if node.op_type in _DECIDES and node.outputs[0] in live}
-    return {name_of(output) for output in graph.outputs if not deciding.isdisjoint(ancestors([output], stop))}
+    """Returns the outputs that hold nothing but the results of an argmax, a ranking or a comparison."""
+    live, decided = depending_on_input(graph), set[ir.Value]()
+    for node in graph:
+        sources = live.intersection(operands(node))
+        if sources and node.op_type == "TopK":
+            decided.add(node.outputs[1])
+        elif sources and (node.op_type in _DECIDES or (node.op_type in _RENAMES and sources <= decided)):
+            decided.update(node.outputs)
+    return {name_of(output) for output in graph.outputs if output in decided}

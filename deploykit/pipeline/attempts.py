@@ -72,7 +72,7 @@ class Attempts:
         for plan, objections in self._plans():
             attempt = self._judge(plan, objections)
             judged += 1
-            if attempt.judgement.blames_the_plan and (wider := self._widened(plan)):
+            if attempt.judgement.blames_the_plan and (wider := self._widened(attempt)):
                 attempt = self._judge(wider, objections)
                 judged += 1
             if not attempt.judgement.blames_the_plan:
@@ -95,11 +95,13 @@ class Attempts:
             yield replace(plan_fp16(model, self.task, ranges), precision=self.precision), ()
         else:
             planner = Int8Planner(model, self.blocks, self.task, self.target, self.options, self.progress)
-            for number, plan in enumerate(planner.plans(images.calibrate, images.search), 1):
-                if self._could_pass(plan, images):
+            ruled_out = None
+            for plan in planner.plans(images.calibrate, images.search):
+                ruled_out = None if self._could_pass(plan, images) else plan
+                if ruled_out is None:
                     yield plan, ()
-                elif number == len(self.target.int8.shares):  # It is judged all the same, for the report.
-                    yield plan, [promises.missed_budget(self.target, self._remedy)]
+            if ruled_out:  # The last plan is judged all the same, for the report.
+                yield ruled_out, [promises.missed_budget(self.target, self._remedy)]
 
     def _could_pass(self, plan: Plan, images: Images) -> bool:
         deployed = lower(self.float_model, plan, self.target)
@@ -113,11 +115,13 @@ class Attempts:
             TaskComparison(candidate, self.task, policy, expected(Session(self.float_model, pooled=True), batches))
         )
 
-    def _widened(self, plan: Plan) -> Plan | None:
+    def _widened(self, refused: Attempt) -> Plan | None:
         """The ranges came from a few images, and one of those that judge may reach further."""
         if self.images is None or self.target.dialect is Dialect.PLAIN:
             return None
-        return widened(plan, self.float_model, self.task, self._judged("Measuring more ranges"))
+        if self.precision is Precision.INT8 and not refused.judgement.final.overflowed:
+            return None  # Its rounding is far more likely to be at fault, and the next plan has less of that.
+        return widened(refused.plan, self.float_model, self.task, self._judged("Measuring more ranges"))
 
     def _judged(self, description: str) -> Iterator[Batch]:
         if self.images:

@@ -16,6 +16,7 @@ from deploykit.core.results import Check
 from deploykit.core.target import Runtime
 from deploykit.data.batches import Batch
 from deploykit.gate import stages
+from deploykit.gate.accuracy import loss_at_export
 from deploykit.gate.candidates import delivered
 from deploykit.gate.checks import requirement
 from deploykit.gate.comparison import Comparison, SampleComparison, TaskComparison, deviations_of
@@ -88,6 +89,9 @@ class BundleGate:
             found.append(final)
             final = TaskComparison(self._candidate, self.task, self._policy, dataset)
         requirements = [*self._requirements(), *checks]
+        at_export = self._bundle.manifest.result.parity.accuracy
+        if at_export and not final.scores:
+            requirements.append(loss_at_export(at_export, self.task, self._policy))
         planned = self.float_model, self._bundle.plan()
         return Judgement(final, original or self.float_model, example_of(samples), found, requirements, planned)
 

@@ -184,7 +184,7 @@ def _file_against(model: Model, exported: Path, options: CheckOptions, progress:
         cases = chain(made_up(source.reference, signature, options.seed), _cases(source.reference, images, progress))
         final = TaskComparison(candidate, task, policy, chooser.watching(cases))
 
-        remedy = f"Give --data labelled images, or say with --precision {found} that this precision is expected."
+        remedy = _precision_remedy(found, options, has_images=images is not None)
         checks = [
             descriptions.expected_precision(exported.name, found, precision, remedy),
             *descriptions.no_frozen_branch(source.frozen, graph),
@@ -196,6 +196,13 @@ def _file_against(model: Model, exported: Path, options: CheckOptions, progress:
         judgement = Judgement(final, source.raw, example_of(chooser.samples), other_sizes, checks)
         notes = (*subject.input_notes, *subject.image_notes)
         return _result(f"{exported} against {source.file or source.name}", judgement, options, images, notes)
+
+
+def _precision_remedy(found: Precision, options: CheckOptions, *, has_images: bool) -> str:
+    if options.precision:
+        return f"Export it in {options.precision.name}, or expect --precision {found}."
+    images = " and give --data any images" if found is Precision.INT8 and not has_images else ""
+    return f"Give --data labelled images. Or say with --precision {found} that this precision is expected{images}."
 
 
 def _images(

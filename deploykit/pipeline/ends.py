@@ -122,8 +122,6 @@ def _giving_rows(subject: Subject, count: int) -> Subject:
 
     def reference(feeds: Tensors) -> Tensors:
         outputs = source.reference(feeds)
-        if outputs[port.name].shape[3 - axis] < count:
-            raise DeploykitError(f"At this size the model has fewer than {count} candidates.", "Lower --top-k.")
         return outputs | {port.name: np.stack([picked_rows(each) for each in outputs[port.name].swapaxes(axis, 2)])}
 
     changes = {

@@ -112,11 +112,13 @@ def choose_images(
 
 def _apart(pool: list[str], judged: list[str], seed: int) -> tuple[list[str], list[str]]:
     """Gives each image that is in both lists to the judge. If that is most of the pool, the two share them out."""
-    prints = {image: drawing.fingerprint(image) for image in (*pool, *judged)}
-    shared = sorted({prints[image] for image in pool} & {prints[image] for image in judged})
+    names = {Path(image).name for image in pool} & {Path(image).name for image in judged}
+    prints = {image: drawing.fingerprint(image) for image in (*pool, *judged) if Path(image).name in names}
+    in_pool, in_judged = ({prints[image] for image in images if image in prints} for images in (pool, judged))
+    shared = sorted(in_pool & in_judged)
     calibrating = set(drawing.with_a_third_held_back(shared, seed).train if len(shared) > len(pool) / 2 else ())
     judging = set(shared) - calibrating
     return (
-        [image for image in pool if prints[image] not in judging],
-        [image for image in judged if prints[image] not in calibrating],
+        [image for image in pool if prints.get(image) not in judging],
+        [image for image in judged if prints.get(image) not in calibrating],
     )

@@ -68,7 +68,7 @@ def missed_budget(target: TargetSpec, remedy: str) -> Check:
         "search.budget",
         "the search",
         "some plan is within the limits on the search images",
-        problem=f"every plan misses the limits, down to {shares[-1]:.0%} of the work in INT8",
+        problem=f"no plan is within the limits, down to {shares[-1]:.0%} of the work in INT8",
         remedy=remedy,
         compared=len(shares),
     )

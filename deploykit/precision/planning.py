@@ -74,8 +74,12 @@ class Int8Planner:
         convs = [node for node in self.model.graph if node.op_type == "Conv"]
         work, eligible = search.work_of(convs), search.work_of([conv for conv in convs if conv.name not in given_up])
         chooser = search.Chooser(sites, self.target.cost, self.target.int8.island_passes)
+        earlier = None
         for share in self.target.int8.shares:
             chosen = chooser.choose(min(share * work, (share + _SLACK) * eligible))
+            if chosen == earlier:
+                continue
+            earlier = chosen
             with self.progress.stage("Choosing scales"):
                 plan = search.best_plan(calibration, chosen, self.task, rank)
             plan = replace(plan, layers=plan.layers | _explained(sites, set(chosen)) | floats)

@@ -86,9 +86,11 @@ class ValueReads(TorchFunctionMode):
         self._dependent = WeakTensorKeyDictionary()
 
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
-        def mark(_: nn.Module, inputs: tuple[Any, ...]) -> None:
-            self._mark(inputs, sized_by_values=False)
+    def watching(self, model: nn.Module, inputs: int) -> Iterator[None]:
+        """Only the first `inputs` arguments are fed. The exporter makes tensors of the others' defaults too."""
+
+        def mark(_: nn.Module, arguments: tuple[Any, ...]) -> None:
+            self._mark(arguments[:inputs], sized_by_values=False)
 
         with model.register_forward_pre_hook(mark, prepend=True), self:
             yield

@@ -37,7 +37,7 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
     reads = ValueReads()
     with switched(model, export=outputs.by_switch, dynamic=options.dynamic):
         picks = not outputs.by_switch and list(outputs.kept) != list(range(len(returned)))
-        with _returning(model, outputs.kept) if picks else nullcontext(), reads.watching(model):
+        with _returning(model, outputs.kept) if picks else nullcontext(), reads.watching(model, len(examples)):
             content = _exported(model, examples, ports, names)
         frozen = [str(line) for line in reads.lines if not only_validates(line, model, examples)]
     # The opset is read back, since the exporter can keep another without saying so.

@@ -114,6 +114,13 @@ def test_a_bundle_is_held_to_the_limits_in_its_manifest(few_images):
     assert "model.min_score" in {check.id for check in parity.checks}
 
 
+def test_a_bundle_whose_export_lost_more_than_its_budget_fails_on_its_own(bundle):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    manifest["result"]["parity"]["accuracy"]["exported"] -= 3
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    assert failed_ids(deploykit.check(bundle)) == {"export.loss"}
+
+
 class Tinted(nn.Module):
     """Tells a tint of two grey levels, which INT8 rounds away in a branch that does a fifth of the work."""
 

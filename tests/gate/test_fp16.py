@@ -16,6 +16,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 from torch import nn
 
 import deploykit
+from deploykit.bundle.reading import Bundle
 from deploykit.targets import ncnn_precision
 
 PIXELS = {"imgsz": 320, "mean": 0}
@@ -72,6 +73,16 @@ def test_a_model_that_ends_in_a_decision_passes_unless_its_classes_change(ending
     assert next(check.value for check in result.parity.checks if check.id == "model.values_changed.output") > 0
     body[3].weight.data = body[3].weight.data.roll(1, 0)
     assert "model_samples.values_changed.output" in failed_ids(deploykit.check(model, result.folder))
+
+
+@pytest.mark.parametrize(
+    "ending", [lambda y: y * (y > 0.99), lambda y: (y > 0.4).sum((2, 3))], ids=["gated", "counted"]
+)
+def test_magnitudes_behind_a_comparison_are_still_magnitudes(ending):
+    signature = Bundle.open(
+        deploykit.export(Net(lambda _, x: ending(x)), imgsz=32, precision="fp32").folder
+    ).manifest.signature
+    assert not signature.parts[0].discrete
 
 
 class TestNcnn:

@@ -192,6 +192,13 @@ def test_a_lost_class_fails_without_labels_at_any_budget(model, fault, measure):
     assert measure in failed(TaskComparison(candidate(cases, fault), task, Policy(Precision.INT8, max_drop=50), cases))
 
 
+def test_fp16_may_swing_one_value_on_one_image():
+    """As DETR's attention does. `make acceptance` checks its trained weights."""
+    task, cases = observed("tensors")
+    swung = candidate(cases, changing(np.s_[0, 0], plus=0.6, every=64))
+    assert not failed(TaskComparison(swung, task, Policy(Precision.FP16), cases))
+
+
 def test_int8_masks_that_are_all_empty_are_no_evidence():
     task, cases = observed("segment")
     empty = [type(case)(case.batch, case.outputs | {"output1": 0 * case.outputs["output1"]}) for case in cases]

@@ -97,6 +97,15 @@ def test_what_a_trace_loses_nothing_by_passes(name):
     assert deploykit.export(Net(SOUND[name]), **PIXELS).passed
 
 
+class WithADefault(nn.Module):
+    def forward(self, x, flipped=False):
+        return -x if flipped else x.tanh()
+
+
+def test_a_branch_on_an_argument_that_is_never_given_passes():
+    assert deploykit.export(WithADefault(), **PIXELS).passed
+
+
 @pytest.mark.parametrize(
     "taken",
     [lambda x: x.shape[2] < 48, lambda x: x.shape[3] > 2000, lambda x: x.shape[2] % 2, lambda x: x.shape[0] > 8],
