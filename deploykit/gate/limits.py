@@ -32,6 +32,9 @@ NEAR_ZERO_SCORE = 2.0  # In points. Guessing among 100 classes scores 1.
 # A CPU's search starts near the limits on agreement, where a narrow pass on `train` may fail on other images.
 CPU_SEARCH_MARGIN = 0.85
 
+# ONNX Runtime's Sigmoid is off by up to 1.4e-7 near zero. That may excuse no more than this share of a part's range.
+SIGMOID_ERROR, MOST_SIGMOID_ALLOWANCE = 2.0**-22, 0.01
+
 # An error below one step of FP16 says nothing about a build, however small the recorded one was.
 DEVIATION_FLOOR = 2.0**-10
 

@@ -66,7 +66,13 @@ class PartError:
         }
         for measure, (name, value) in figures.items():
             if (limit := limits.for_precision(self.policy.precision, measure)) is not None:
-                yield self._reading(measure, name, value, limit)
+                yield self._reading(measure, name, value, limit + self._sigmoid_allowance)
+
+    @property
+    def _sigmoid_allowance(self) -> float:
+        """A Sigmoid errs by a fixed amount, which is a large share of the range if all its values are faint."""
+        could_be_sigmoid = self.low == 0 and 0 < self.high <= 1
+        return min(limits.SIGMOID_ERROR / self.high, limits.MOST_SIGMOID_ALLOWANCE) if could_be_sigmoid else 0
 
     def _reading(self, measure: str, name: str, value: float, limit: float) -> Reading:
         return Reading(f"{measure}.{self.name.replace(' ', '_')}", f"{self.name}: {name}", value, limit, self.values)

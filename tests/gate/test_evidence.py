@@ -84,6 +84,14 @@ class TestPrecision:
         result = deploykit.check(plain, "file.onnx", precision="int8")
         assert (result.passed, result.parity.precision) == (False, "fp32")
 
+    @pytest.mark.parametrize(("bias", "factor", "passes"), [(-9, 1, True), (-9, 1.01, False), (-20, 0, False)])
+    def test_a_faint_sigmoid_is_allowed_its_own_error_and_no_more(self, bias, factor, passes):
+        heatmap = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Sigmoid())
+        nn.init.constant_(heatmap[0].bias, bias)
+        checkpoint = save_checkpoint("net.pt", heatmap)
+        onnx.save(self.exported(checkpoint, ("Mul", [np.float32(factor)], {})), "file.onnx")
+        assert deploykit.check(checkpoint, "file.onnx").passed == passes
+
     def test_a_bare_int8_file_needs_labels_or_the_users_word(self, demo_export, few_images):
         file, unlabelled = demo_export[1] / "model.onnx", few_images / "images"
         outcome = run("check", DEMO, file, "--data", unlabelled)
