@@ -11,7 +11,7 @@ import pytest
 
 HERE = Path(__file__).resolve().parent
 IMAGES = HERE.parent.parent / "calibration" / "demo" / "images" / "val"
-VERDICTS = {"format1": "simulated on the CPU", "format2": "verified on ONNX Runtime"}
+VERDICTS = {"format1": "simulated on the CPU", "format2": "verified on ONNX Runtime", "format3": "simulated on the CPU"}
 # `-I` keeps the checkout off the path. Importing PyTorch fails, even where it is installed.
 MAIN = "import sys; sys.modules['torch'] = None; from deploykit.cli import main; main()"
 
@@ -30,7 +30,7 @@ def released(request, tmp_path):
     return shutil.copytree(HERE / "bundles" / request.param, tmp_path / request.param)
 
 
-for_tensorrt = pytest.mark.parametrize("released", ["format1"], indirect=True)
+for_tensorrt = pytest.mark.parametrize("released", ["format1", "format3"], indirect=True)
 
 
 def test_a_released_bundle_still_passes_its_check(released):
