@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 import deploykit
-from benchmarks.common import MODELS, PFLD, ROOT, SHARED, WORK, export, record
-from benchmarks.int8 import int8
+from benchmarks.common import MODELS, PFLD, ROOT, SHARED, WORK, record
+from benchmarks.int8 import fp16, int8
 from deploykit.bundle.manifest import Role
 from deploykit.bundle.reading import Bundle
 from deploykit.core.parallel import ordered_map
@@ -112,16 +112,20 @@ class Planter:
         return None
 
 
-def _planted():
-    """Yields a model, the folder of a faulty bundle, and its loss. PFLD has no labels, so no loss to size one by."""
+def _healthy():
+    """Yields a model and the folder of one of its bundles. PFLD has no labels, so no loss to size a fault by."""
     for model in (model for model in SHARED if model is not PFLD):
-        half = export(f"{model.name}.fp16.0", *model.source, *model.data, "--precision", "fp16", "--seed", 0)
-        for run in (int8(model), half):
-            planter = Planter(model, Bundle.open(run.onnx.parent))
-            for kind in _kinds(planter.bundle.manifest.signature):
-                folder = WORK / "faults" / f"{model.name}.{run.result['precision']}.{kind.__name__.strip('_')}"
-                if (loss := planter.plant(kind, folder)) is not None:
-                    yield model, folder, loss
+        yield from ((model, run.onnx.parent) for run in (int8(model), fp16(model)))
+
+
+def _planted():
+    """Yields a model, the folder of a faulty bundle, and its loss."""
+    for model, healthy in _healthy():
+        planter = Planter(model, Bundle.open(healthy))
+        for kind in _kinds(planter.bundle.manifest.signature):
+            folder = WORK / "faults" / f"{healthy.name}.{kind.__name__.strip('_')}"
+            if (loss := planter.plant(kind, folder)) is not None:
+                yield model, folder, loss
 
 
 def _outcomes(model, folder, seed):
@@ -134,7 +138,21 @@ def _outcomes(model, folder, seed):
     }
 
 
+def _without_faults():
+    """A check that failed every file would catch every fault too."""
+    passed, bundles = Counter(), list(_healthy())
+    for seed, (model, folder) in enumerate(bundles):
+        for how, result in _outcomes(model, folder, seed).items():
+            passed[how] += result.passed
+            for check in (check for check in result.parity.checks if not check.passed):
+                record(f"{folder.name} with no fault, {how}: {check.id}", check.value)
+    for how, count in passed.items():
+        # On a few images, chance alone can put a loss beyond the budget, which is a maximum.
+        record(f"passed with no fault, of {len(bundles)}: {how}", count, at_least=None if "30" in how else len(bundles))
+
+
 def measure():
+    _without_faults()
     caught, planted = Counter(), 0
     for planted, (model, folder, loss) in enumerate(_planted(), 1):
         outcomes = _outcomes(model, folder, seed=planted)

@@ -11,6 +11,10 @@ from deploykit.targets import TARGETS
 HALF_THE_BEST = dict(zip(SHARED, (2.6, 3.7, 6.8, 0.34, 8.3, 2.9), strict=True))
 
 
+def fp16(model):
+    return export(f"{model.name}.fp16.0", *model.source, *model.data, "--precision", "fp16", "--seed", 0)
+
+
 def int8(model, seed=0):
     return export(f"{model.name}.int8.{seed}", *model.source, *model.data, "--precision", "int8", "--seed", seed)
 
