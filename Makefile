@@ -14,8 +14,9 @@ RTX := --no-deps tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings
 demo: .venv/installed
 	$(BIN)/deploykit export examples/best.pt --fp16-pconv
 
+# Each process gets one OpenMP thread, since a waiting one would hold the other's core.
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from functools import partial
 
 import cv2
 import numpy as np
@@ -11,6 +12,7 @@ from ultralytics import YOLO
 import deploykit
 from benchmarks.common import DATA, DEMO, YOLO11, export, record
 from benchmarks.speed import fp32
+from deploykit.core.options import DEFAULT_IOU
 
 FRAMES = 40
 
@@ -31,15 +33,16 @@ def _our_milliseconds(predictor, frame):
 
 
 def _compare(size, run):
-    ours, theirs, frames = deploykit.load(run.onnx.parent), YOLO(run.onnx), _frames()
-    pairs = [(ours(frame), theirs(frame, verbose=False)[0].boxes.data.numpy()) for frame in frames]
+    ours, frames = deploykit.load(run.onnx.parent), _frames()
+    theirs = partial(YOLO(run.onnx), iou=DEFAULT_IOU, verbose=False)
+    pairs = [(ours(frame), theirs(frame)[0].boxes.data.numpy()) for frame in frames]
     record(f"{size} px: detections", sum(len(own) for own, _ in pairs), at_least=10)
     record("  frames where their number differs", sum(len(own) != len(other) for own, other in pairs), at_most=0)
     apart = (np.abs(np.c_[own.boxes, own.scores, own.classes] - other).max(initial=0) for own, other in pairs)
     record("  the largest difference, in pixels or score", max(apart), at_most=0.01)
     rounds = []
     for _ in range(5):
-        speeds = [theirs(frame, verbose=False)[0].speed for frame in frames]
+        speeds = [theirs(frame)[0].speed for frame in frames]
         other = statistics.median(speed["preprocess"] + speed["postprocess"] for speed in speeds)
         rounds.append((statistics.median(_our_milliseconds(ours, frame) for frame in frames), other))
     record("  our milliseconds", statistics.median(own for own, _ in rounds))

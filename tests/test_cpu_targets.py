@@ -18,6 +18,7 @@ from conftest import DEMO, DEMO_DATA, run
 from torch import nn
 
 import deploykit
+from deploykit.core.options import DEFAULT_IOU
 from deploykit.targets import TARGETS
 
 IMAGES = sorted((DEMO_DATA / "images" / "val").iterdir())[:4]
@@ -47,12 +48,11 @@ def test_the_demo_is_verified_checked_and_run(exported):
     assert (timed.speed.runtime, bool(timed.against)) == (exported.parity.runtime, bool(against))
 
 
-def test_ultralytics_predicts_and_validates_with_it(exported, few_images, monkeypatch):
+def test_ultralytics_predicts_and_validates_with_it(exported, few_images):
     from ultralytics import YOLO
 
-    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *_: None)  # It would download one.
     model = YOLO(exported.folder / LOADED_BY_ULTRALYTICS[exported.target])
-    (found,) = model.predict(IMAGES[0], verbose=False)
+    (found,) = model.predict(IMAGES[0], iou=DEFAULT_IOU, verbose=False)
     assert (model.task, found.names[2]) == ("detect", "rust")
     np.testing.assert_allclose(found.boxes.xyxy, deploykit.load(exported.folder)(IMAGES[0]).boxes, atol=1)
     if exported.precision == "fp32":

@@ -9,12 +9,15 @@ import torch
 from conftest import DEMO_DATA
 
 import deploykit
+from deploykit.core.options import DEFAULT_IOU
 from deploykit.core.signature import Port, Preprocessing
 from deploykit.data.preprocess import to_input
 from deploykit.data.probes import probe
 
 IMAGES = sorted((DEMO_DATA / "images" / "val").iterdir())[:8]
 FRAME = cv2.resize(cv2.imread(str(IMAGES[0])), (320, 240))
+# These are stated, since their defaults differ between releases.
+PREDICTING = {"iou": DEFAULT_IOU, "retina_masks": False, "verbose": False}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +45,7 @@ def test_each_task_exports_and_agrees_with_its_own_predictor(ultralytics, family
     found = deploykit.load(result.folder)(wanted.orig_img)
     assert_same(found, wanted)
     # Their loader reads the task, the names and the keypoints' shape from our file.
-    (again,) = ultralytics.YOLO(result.folder / "model.onnx").predict(wanted.orig_img, conf=conf, verbose=False)
+    (again,) = ultralytics.YOLO(result.folder / "model.onnx").predict(wanted.orig_img, conf=conf, **PREDICTING)
     assert_same(found, again)
 
 
@@ -57,7 +60,7 @@ def untrained(ultralytics, name):
     network = lively(model.model, images).half()
     torch.save({"model": network, "train_args": {"imgsz": 160, "task": model.task}}, "best.pt")
     frame = cv2.imread(str(IMAGES[0])) if model.task == "classify" else FRAME
-    predict = partial(ultralytics.YOLO("best.pt").predict, frame, rect=False, nms=False, verbose=False)
+    predict = partial(ultralytics.YOLO("best.pt").predict, frame, rect=False, nms=False, **PREDICTING)
     if model.task == "classify":
         return predict()[0], 0.25
     (everything,) = predict(conf=1e-6)
