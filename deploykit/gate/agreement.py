@@ -35,7 +35,7 @@ def share_readings(share: Share, rate: float, usual_rate: float, class_name: Cal
 
 
 def _by_class(share: Share, usual_rate: float, class_name: Callable[[int], str]) -> Iterator[Reading]:
-    rate = min(max(limits.CLASS_FACTOR * usual_rate, limits.LEAST_CLASS_CHANGE), limits.MOST_CLASS_CHANGE)
+    rate = max(limits.CLASS_FACTOR * usual_rate, limits.LEAST_CLASS_CHANGE)
     significance = limits.CLASS_SIGNIFICANCE / (len(share.cases) or 1)
     allowed = {cases: most_events(cases, rate, significance) for cases in set(share.cases.values())}
     for label, cases in share.cases.items():

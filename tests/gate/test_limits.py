@@ -192,6 +192,13 @@ def test_a_lost_class_fails_without_labels_at_any_budget(model, fault, measure):
     assert measure in failed(TaskComparison(candidate(cases, fault), task, Policy(Precision.INT8, max_drop=50), cases))
 
 
+@pytest.mark.parametrize(("precision", "fails"), [(Precision.FP32, True), (Precision.FP16, False)])
+def test_an_argmax_may_change_less_often_in_fp32_than_in_fp16(precision, fails):
+    task, cases = observed("argmax")
+    changed = candidate(cases, changing(np.s_[:, :3], plus=1))
+    assert bool(failed(TaskComparison(changed, task, Policy(precision), cases))) == fails
+
+
 def test_fp16_may_swing_one_value_on_one_image():
     """As DETR's attention does. `make acceptance` checks its trained weights."""
     task, cases = observed("tensors")
