@@ -16,8 +16,8 @@ from deploykit.data.probes import probe
 
 IMAGES = sorted((DEMO_DATA / "images" / "val").iterdir())[:8]
 FRAME = cv2.resize(cv2.imread(str(IMAGES[0])), (320, 240))
-# These are stated, since their defaults differ between releases.
-PREDICTING = {"iou": DEFAULT_IOU, "retina_masks": False, "verbose": False}
+# Ultralytics' defaults for the IoU and the masks' size differ between its releases.
+PREDICT_OPTIONS = {"iou": DEFAULT_IOU, "retina_masks": False, "verbose": False}
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_each_task_exports_and_agrees_with_its_own_predictor(ultralytics, family
     found = deploykit.load(result.folder)(wanted.orig_img)
     assert_same(found, wanted)
     # Their loader reads the task, the names and the keypoints' shape from our file.
-    (again,) = ultralytics.YOLO(result.folder / "model.onnx").predict(wanted.orig_img, conf=conf, **PREDICTING)
+    (again,) = ultralytics.YOLO(result.folder / "model.onnx").predict(wanted.orig_img, conf=conf, **PREDICT_OPTIONS)
     assert_same(found, again)
 
 
@@ -60,7 +60,7 @@ def untrained(ultralytics, name):
     network = lively(model.model, images).half()
     torch.save({"model": network, "train_args": {"imgsz": 160, "task": model.task}}, "best.pt")
     frame = cv2.imread(str(IMAGES[0])) if model.task == "classify" else FRAME
-    predict = partial(ultralytics.YOLO("best.pt").predict, frame, rect=False, nms=False, **PREDICTING)
+    predict = partial(ultralytics.YOLO("best.pt").predict, frame, rect=False, nms=False, **PREDICT_OPTIONS)
     if model.task == "classify":
         return predict()[0], 0.25
     (everything,) = predict(conf=1e-6)
@@ -112,7 +112,7 @@ def assert_same(found, wanted):
 
 
 def test_its_predictor_finds_the_demos_defects_in_our_file(ultralytics, bundle):
-    (found,) = ultralytics.YOLO(bundle / "model.onnx").predict(DEMO_DATA / "images/val/000.jpg", verbose=False)
+    (found,) = ultralytics.YOLO(bundle / "model.onnx").predict(DEMO_DATA / "images/val/000.jpg", **PREDICT_OPTIONS)
     labels = np.loadtxt(DEMO_DATA / "labels/val/000.txt", ndmin=2)
     assert found.names[2] == "rust"
     assert sorted(found.boxes.cls.tolist()) == sorted(labels[:, 0])

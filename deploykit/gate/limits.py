@@ -18,8 +18,9 @@ MAX_DROP_BY_TASK = {TaskName.LANDMARKS: 0.1}
 # A class fails when it loses more than this share of its own score, beyond what chance explains.
 CLASS_LOSS = 0.1
 CLASS_SIGNIFICANCE = 0.05  # For all classes together, by Bonferroni's correction.
-# Without labels, a class may change this many times as often as the whole may, and at least in this share of its cases.
-CLASS_FACTOR, LEAST_CLASS_CHANGE = 3, 0.2
+# Without labels, the limit on a class's changed cases is this multiple of the limit for all classes together.
+CLASS_FACTOR = 3
+LEAST_CLASS_CHANGE = 0.2  # A class's limit is never below this share of its cases.
 # The chance that a share which is just at its limit fails on the cases drawn. It equals three standard errors.
 SHARE_SIGNIFICANCE = 0.00135
 # The limit on a mean of n cases is wider by this over the root of n: two standard errors, if the spread is the mean.
