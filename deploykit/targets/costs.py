@@ -40,6 +40,9 @@ class CostModel(Protocol):
     def with_fp16_pconv(self) -> "CostModel":
         """Returns the cost model for a graph in which the PConvs are kept in FP16, and the other layers are INT8."""
 
+    def working_time(self, layer: ir.Node, /) -> float:
+        """Returns the microseconds that a layer takes, beyond the fixed cost of launching it."""
+
     def int8_saving(self, conv: ir.Node, /) -> float:
         """Returns the microseconds that a convolution saves by running in INT8."""
 
@@ -73,9 +76,11 @@ class Roofline:
     def with_fp16_pconv(self) -> "Roofline":
         return replace(self, pconv_handicap=_INT8_SPEEDUP)
 
+    def working_time(self, layer: ir.Node, /) -> float:
+        return self._time(layer) - self.launch
+
     def int8_saving(self, conv: ir.Node, /) -> float:
-        working_time = self._time(conv) - self.launch
-        return working_time * (1 - 1 / _INT8_SPEEDUP)
+        return self.working_time(conv) * (1 - 1 / _INT8_SPEEDUP)
 
     def conversion(self, value: ir.Value, /) -> float:
         return self.launch + _QUANTIZATION_TRAFFIC * _elements(value) / self.bandwidth

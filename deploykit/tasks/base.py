@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -13,9 +13,13 @@ from deploykit.core.signature import Part, Signature
 from deploykit.data.batches import LabelReader
 from deploykit.data.dataset import Dataset
 from deploykit.tasks.layouts import Layout, LayoutHints, whole_part
+from deploykit.tasks.losses import TorchOutputs, part_of, relative_errors
 from deploykit.tasks.measures import DetectionChanges, FieldErrors, Mean, Measure, Mismatch
 from deploykit.tasks.options import DEFAULT_IOU
 from deploykit.tasks.predictions import Outputs, Prediction, View, class_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Scorer = Callable[[Array], float]  # It takes how often each image is counted, and returns the metric in points.
 Pair = tuple[Array, Array]  # It holds the reference's values, and then the candidate's.
@@ -139,6 +143,14 @@ class Task:
             else:
                 total += float(np.square(wanted - got).sum() / (np.square(wanted).sum() + TINY))
         return total
+
+    def distillation_errors(self, teacher: TorchOutputs, student: TorchOutputs) -> list["Tensor"]:
+        """Returns errors whose sum of squares is the loss for `--speedup`. Only their relative sizes matter.
+
+        Errors, and not a loss, are asked for because their gradients also give each channel's saliency.
+        """
+        parts = (part for part in self.signature.parts if not self.is_discrete(part))
+        return [relative_errors(part_of(teacher, part), part_of(student, part)) for part in parts]
 
     def _first_output(self, outputs: Tensors) -> Array:
         return outputs[self.signature.outputs[0].name]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,13 +15,18 @@ from deploykit.data.dataset import Dataset
 from deploykit.tasks.base import TINY, Scorer, Task
 from deploykit.tasks.class_names import require_same_classes
 from deploykit.tasks.layouts import Layout, LayoutHints
+from deploykit.tasks.losses import TorchOutputs, log_of, part_of
 from deploykit.tasks.measures import FieldErrors, Mean, Measure, Share, counts_of
 from deploykit.tasks.predictions import Classes, View
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # These are set by judgement.
 _LEADING_CLASSES = 5  # `distance` looks at this many classes of an image. Weaker ones can hardly become the answer.
 _SOFTMAX_TOLERANCE = 1e-3  # The outputs of a softmax add up to 1 this closely, even after rounding.
 _SMALLEST_PROBABILITY = 1e-6  # Below this, a probability in FP16 has no digits left.
+_TEMPERATURE = 2  # Softer probabilities teach a student about more classes of each image (Hinton et al. 2015).
 
 
 class Classification(Task):
@@ -110,6 +116,18 @@ class Classification(Task):
         leading_classes = np.argsort(-wanted, 1)[:, :_LEADING_CLASSES]
         changes = np.take_along_axis(wanted - got, leading_classes, 1)
         return float(changes.var(1).sum())
+
+    def distillation_errors(self, teacher: TorchOutputs, student: TorchOutputs) -> list["Tensor"]:
+        """Returns the second-order form of the KL divergence between the softened probabilities."""
+        (part,) = self.signature.parts
+        wanted, got = (part_of(outputs, part).flatten(1) for outputs in (teacher, student))
+        if part.name == "probabilities":
+            wanted, got = log_of(wanted), log_of(got)
+        weights = (wanted / _TEMPERATURE).softmax(1)
+        changes = got - wanted
+        # A softmax ignores a shift of all its logits, but sigmoids do not.
+        common_shift = (weights * changes).sum(1, keepdim=True) if part.name == "logits" else 0
+        return [weights.sqrt() * (changes - common_shift)]
 
 
 def _has_a_value_for_each_class(values: Array) -> bool:

@@ -1,8 +1,10 @@
 """Object detection, in the layouts of YOLOv5 and of YOLOv8 onwards, with any masks, keypoints or angles."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from deploykit.tasks.candidate_boxes import angles_of, scores_of, scoring_above,
 from deploykit.tasks.class_names import require_same_classes
 from deploykit.tasks.details import DETAILS
 from deploykit.tasks.layouts import Layout, LayoutHints
+from deploykit.tasks.losses import TorchOutputs, part_of, probability_errors, relative_errors
 from deploykit.tasks.masks import assemble_masks
 from deploykit.tasks.mean_ap import MeanAp
 from deploykit.tasks.measures import DetectionChanges, FieldErrors, Mean, Measure, Mismatch, Share, counts_of
@@ -27,6 +30,9 @@ from deploykit.tasks.options import DEFAULT_IOU
 from deploykit.tasks.predictions import Detections, View
 from deploykit.tasks.rows import LABEL_BOX, LABEL_CLASS, as_detections
 from deploykit.tasks.yolo_layouts import yolo_layout
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LOWEST_SCORE = 0.001  # This is `conf` in Ultralytics' validator.
 MOST_DETECTIONS = 300  # This is `max_det` in Ultralytics' validator.
@@ -41,6 +47,9 @@ _NEAR_THRESHOLD = 0.8
 # that way, since it outnumbers all else.
 _BACKGROUND_WEIGHT = 0.25
 _SMALLEST_SCORE = 1e-6  # Below this, a runtime's Sigmoid has no digits left.
+# In distillation, a box that is off by a sixth of its size counts as much as a score that is off by about a half.
+_GEOMETRY_WEIGHT = 6
+_SMALLEST_BOX = 8  # In pixels. A smaller box counts as this large, or its errors would swamp all the others.
 
 
 class Detection(Task):
@@ -260,3 +269,32 @@ class Detection(Task):
             is_position = np.tile(np.arange(numbers_in_each) < 2, keypoint_count)  # A third number is a visibility.
             units["keypoints"] = np.where(is_position, sizes.mean(2, keepdims=True), 1)
         return {name: (wanted[name] - got[name]) / unit for name, unit in units.items() if name in wanted}
+
+    # Distillation
+
+    def distillation_errors(self, teacher: TorchOutputs, student: TorchOutputs) -> list["Tensor"]:
+        """Returns the errors of the scores, and those of each box and its details, weighted by its best score."""
+        parts = [part for part in self.signature.parts if part.axis and not self.is_discrete(part)]
+        wanted = {part.name: part_of(teacher, part).swapaxes(part.axis, 2) for part in parts}
+        got = {part.name: part_of(student, part).swapaxes(part.axis, 2) for part in parts}
+        wanted_scores, got_scores = (side["scores"] * side.get("objectness", 1) for side in (wanted, got))
+        errors = [probability_errors(wanted_scores, got_scores)]
+
+        weights = _GEOMETRY_WEIGHT * wanted_scores.amax(2, keepdim=True).sqrt()
+        sizes = self._sizes_of(wanted["boxes"]).clamp(min=_SMALLEST_BOX)
+        errors.append(weights * (got["boxes"] - wanted["boxes"]) / sizes.tile(2))
+        if self.signature.keypoints:
+            changes = (got["keypoints"] - wanted["keypoints"]).unflatten(2, self.signature.keypoints)
+            weights_of_each = weights[..., None] / math.sqrt(changes.shape[2])
+            errors.append(weights_of_each * changes[..., :2] / sizes[:, :, None])
+            errors.append(weights_of_each * changes[..., 2:] / _GEOMETRY_WEIGHT)  # These are the visibilities.
+        for name in wanted.keys() & {"angles", "masks"}:  # A model has at most one of the two.
+            errors.append(weights * (got[name] - wanted[name]) / math.sqrt(wanted[name].shape[2]))
+        if part := self.signature.part("prototypes"):
+            total_weight = weights.square().sum().sqrt()
+            errors.append(total_weight * relative_errors(part_of(teacher, part), part_of(student, part)))
+        return errors
+
+    def _sizes_of(self, boxes: "Tensor") -> "Tensor":
+        """Returns the widths and the heights of boxes that are as the graph gives them."""
+        return boxes[..., 2:]

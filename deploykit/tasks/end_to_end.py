@@ -3,6 +3,8 @@
 Rounding changes the order of those rows, and which weak ones make the list. So they must be matched first.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
@@ -11,6 +13,9 @@ from deploykit.tasks.base import Pair
 from deploykit.tasks.boxes import to_centre_and_size
 from deploykit.tasks.detection import LOWEST_SCORE, Detection
 from deploykit.tasks.rows import BOX, CLASS, SCORE
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # These are set by judgement. Lower factors compare more rows, but risk blaming a model for a row that rounding dropped.
 _CLEAR_LEAD = 1.5  # A row is surely on both lists if its score is this many times the last row's.
@@ -31,6 +36,9 @@ class EndToEndDetection(Detection):
         if self.signature.top_k:  # Those rows come from a dense head, so they still hold duplicates.
             return super()._after_nms(fields, iou, angles)
         return fields
+
+    def _sizes_of(self, boxes: "Tensor") -> "Tensor":
+        return boxes[..., 2:] if self.signature.part("angles") else boxes[..., 2:] - boxes[..., :2]
 
     def is_discrete(self, part: Part) -> bool:
         return part.name == "labels"

@@ -6,6 +6,7 @@ The metric is the normalized mean error (NME), with the inter-ocular distance as
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,8 +19,12 @@ from deploykit.data.dataset import Dataset
 from deploykit.data.preprocess import Rectangle
 from deploykit.tasks.base import Scorer, Task
 from deploykit.tasks.layouts import Layout, LayoutHints
+from deploykit.tasks.losses import TorchOutputs, part_of
 from deploykit.tasks.measures import FieldErrors, Mean, Measure
 from deploykit.tasks.predictions import Faces, View
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _OUTER_EYE_CORNERS = {98: (60, 72), 68: (36, 45)}  # These are the indices among WFLW's 98 points and 300-W's 68.
 # Set by judgement. If a face's median coordinate is below this, its coordinates are fractions of the input, not pixels.
@@ -107,6 +112,13 @@ class Landmarks(Task):
         wanted = [self.decode(reference, row) for row in rows]
         got = [self.decode(candidate, row) for row in rows]
         return {"landmarks": FieldErrors.of(_normalized_errors(got, wanted), weights=1)}
+
+    def distillation_errors(self, teacher: TorchOutputs, student: TorchOutputs) -> list["Tensor"]:
+        """Returns each point's drift, in units of the spread of that face's points."""
+        (part,) = self.signature.parts
+        wanted, got = (part_of(outputs, part).flatten(1).unflatten(1, (-1, 2)) for outputs in (teacher, student))
+        spread = (wanted - wanted.mean(1, keepdim=True)).square().mean((1, 2), keepdim=True).sqrt()
+        return [(got - wanted) / spread.where(spread > 0, 1)]
 
     def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
         errors = _normalized_errors(decoded, labels).mean(1)

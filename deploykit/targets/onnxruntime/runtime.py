@@ -14,7 +14,7 @@ from deploykit.core.record import Tensors
 from deploykit.core.runtime import Runtime
 from deploykit.onnxkit.files import to_proto
 from deploykit.onnxkit.session import CUDA, EXACT_CUDA, OrtRuntime, session_options
-from deploykit.targets.cache import cache_folder
+from deploykit.core.cache import cache_folder
 from deploykit.targets.options import Provider
 
 _TENSORRT = "TensorrtExecutionProvider"

@@ -20,7 +20,7 @@ from deploykit.onnxkit.lowering import Dialect
 from deploykit.onnxkit.nodes import is_depthwise, made_by, operands
 from deploykit.targets import jetson
 from deploykit.targets.base import ConvertedFiles, StoredModel, quoted
-from deploykit.targets.cache import cache_folder
+from deploykit.core.cache import cache_folder
 from deploykit.targets.costs import Roofline
 from deploykit.targets.device import OPSETS, BuildJob, CannotRunError, DeviceTarget
 from deploykit.targets.engines import EngineOrigin, SerializedEngine, write_engine

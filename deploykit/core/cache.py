@@ -1,4 +1,4 @@
-"""The folder in which TensorRT's timing caches are kept between builds."""
+"""The folder for what is kept between runs to save time: TensorRT's timings, and the work of `--speedup`."""
 
 from pathlib import Path
 

@@ -1,0 +1,1 @@
+"""The parts of pruning that need gradients, and so PyTorch: saliency, the least-squares refit, and distillation."""
