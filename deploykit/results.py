@@ -9,6 +9,7 @@ from deploykit.core.choices import Precision
 from deploykit.core.record import Record
 from deploykit.gate.results import Parity, Verdict
 from deploykit.onnxkit.work import GraphSize
+from deploykit.passes.prune.results import Pruning
 from deploykit.passes.rewrite.results import Rewrites
 from deploykit.targets.results import EngineLayer, HealthCheck
 
@@ -138,7 +139,7 @@ class Diagnosis(Result):
 
 
 class ExportResult(Result):
-    """What `export` returns. `before` and `after` describe the graph as traced and as rewritten."""
+    """What `export` returns. `before` and `after` describe the graph as traced and as exported."""
 
     source: str
     folder: Path  # The bundle, or after a failed gate the folder with the report.
@@ -146,6 +147,7 @@ class ExportResult(Result):
     precision: Precision
     float_precision: Precision  # That of the layers which are not INT8.
     rewrites: Rewrites
+    pruning: Pruning | None = None
     before: GraphSize
     after: GraphSize
     int8_share: float  # The share of the multiply-adds that are INT8.

@@ -32,6 +32,14 @@ def _isolated(tmp_path, monkeypatch):
         torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """No test may reuse the pruning of an earlier test run, or push a user's out of the cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def assets():
     if not (ASSETS / "models").is_dir():

@@ -27,7 +27,7 @@ from deploykit.gate.descriptions import expected_precision
 from deploykit.gate.deviation import Deviations
 from deploykit.gate.options import ParityOptions
 from deploykit.gate.policy import Policy, RecordedScore, images_for_check
-from deploykit.gate.samples import Expected, Reference, made_up, on_images
+from deploykit.gate.samples import Expected, Reference, made_up, on_images, run_again
 from deploykit.gate.verdict import Judgement
 from deploykit.onnxkit import metadata
 from deploykit.onnxkit.files import MODEL_FILE
@@ -80,8 +80,8 @@ def judge_alone(
     recorded = RecordedScore(manifest.accuracy.reference, comparable=False) if manifest.accuracy else None
     gate = BundleGate(bundle, options, engine, recorded)
     images = images_for_check(dataset, gate.task, options, manifest.calibrated_on)
-    # The samples tie float.onnx to PyTorch, so it can stand in for PyTorch on other images.
-    cases = on_images(Session(gate.float_model, pooled=True), images, progress) if images else None
+    # The export has tied this graph to PyTorch, so it can stand in for PyTorch on other images.
+    cases = on_images(Session(gate.unpruned_model, pooled=True), images, progress) if images else None
     judgement = gate.judge(gate.samples, cases, engine_checks)
     return BundleJudgement(judgement, notes_on_reading(images))
 
@@ -97,16 +97,19 @@ def judge_against(
     """Judges a bundle against the model that it came from, which also gives the samples' outputs anew."""
     gate = BundleGate(bundle, options, recorded=reference.recorded)
     images = images_for_check(dataset, gate.task, options, bundle.manifest.calibrated_on)
-    samples = [
-        Expected(sample.batch, reference.run(sample.batch.feeds)) if sample.outputs else sample
-        for sample in gate.samples
-    ]
+    samples = run_again(reference.run, gate.samples)
     cases = None
     if images:
         made_up_cases = made_up(reference.run, gate.task.signature, options.seed)
         cases = chain(made_up_cases, on_images(reference.run, images, progress))
-    other_sizes = exact.at_other_sizes(gate.float_model, reference.run, gate.task, options.seed)
-    judgement = gate.judge(samples, cases, list(description_checks), other_sizes, reference.traced_model)
+    earlier = exact.at_other_sizes(gate.unpruned_model, reference.run, gate.task, options.seed)
+    checks = list(description_checks)
+    if bundle.manifest.pruned:
+        earlier.append(exact.of_unpruned_graph(gate.unpruned_model, gate.task, samples, _RUNTIME_DIFFERS))
+        is_same_model = all(comparison.passed for comparison in earlier)
+        judgement = gate.judge(gate.samples, cases, checks, earlier, None if is_same_model else reference.traced_model)
+    else:
+        judgement = gate.judge(samples, cases, checks, earlier, reference.traced_model)
     return BundleJudgement(judgement, notes_on_reading(images))
 
 
@@ -132,12 +135,17 @@ class BundleGate:
             Policy.for_check(manifest.precision, options, recorded),
             max_drop=manifest.max_drop if options.max_drop is None else options.max_drop,
             min_score=manifest.min_score if options.min_score is None else options.min_score,
+            pruned=manifest.pruned,
         )
         if engine:
             self._candidate = engine_candidate(self._model, _ENGINE_DIFFERS, engine)
         else:
             runtime = runtimes.for_gate(bundle.target, self._model, bundle.converted())
             self._candidate = exported_candidate("model", MODEL_FILE, self._model, _MODEL_DIFFERS, runtime)
+
+    @cached_property
+    def unpruned_model(self) -> ir.Model:
+        return self._bundle.unpruned_model() if self._policy.pruned else self.float_model
 
     @cached_property
     def samples(self) -> list[Expected]:
@@ -174,9 +182,10 @@ class BundleGate:
     def _on_samples(self, samples: Sequence[Expected], suffix: str) -> TaskComparison:
         own = self._candidate
         candidate = replace(own, id_prefix=f"{own.id_prefix}_samples", subject=own.subject + suffix)
-        if self._policy.precision is Precision.FP32:
-            return TaskComparison(candidate, self.task, self._policy, samples)
-        return SampleComparison(candidate, self.task, self._policy, samples, self._deviations())
+        policy = self._policy.unpruned()  # The samples of a pruned bundle hold the pruned graph's own outputs.
+        if policy.precision is Precision.FP32:
+            return TaskComparison(candidate, self.task, policy, samples)
+        return SampleComparison(candidate, self.task, policy, samples, self._deviations())
 
     def _deviations(self) -> Deviations:
         """Formats 1 and 2 record none, so theirs are simulated anew, from the plan and not from the file under test."""

@@ -12,7 +12,7 @@ from deploykit.core.record import Record
 from deploykit.core.signature import Signature
 from deploykit.gate.accuracy import AccuracyAtExport
 
-FORMAT = 4  # `migrations.py` brings each earlier format up to this one.
+FORMAT = 5  # `migrations.py` brings each earlier format up to this one.
 FILE_NAME = "manifest.json"
 
 
@@ -21,6 +21,7 @@ class Role(Choice):
 
     MODEL = "model"
     FLOAT = "float"
+    UNPRUNED = "unpruned"
     PLAN = "plan"
     WEIGHTS = "weights"
     SAMPLE = "sample"
@@ -58,6 +59,8 @@ class Manifest(Versioned):
     precision: Precision
     signature: Signature
     pconvs: tuple[PConvBlock, ...]
+    # If this is set, float.onnx is pruned and the samples hold its outputs. unpruned.onnx then stands for the model.
+    pruned: bool = False
     conf: float
     max_drop: float | None
     min_score: float | None = None

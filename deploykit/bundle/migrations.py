@@ -1,6 +1,7 @@
 """Brings the files of an earlier format up to the current one, in memory. The bundle itself is never changed.
 
-Formats 1 and 2 are format 3 without some of the fields that have defaults, so one step serves all three.
+Formats 1 and 2 are format 3 without some of the fields that have defaults, so one step serves all three. Format 4
+is likewise format 5 without `pruned`, and needs no step.
 """
 
 from typing import Any

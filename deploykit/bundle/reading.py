@@ -84,6 +84,10 @@ class Bundle:
     def float_model(self) -> ir.Model:
         return files.load(self._paths(Role.FLOAT)[0])
 
+    def unpruned_model(self) -> ir.Model:
+        """Returns the graph from before the pruning, which only a pruned bundle has."""
+        return files.load(self._paths(Role.UNPRUNED)[0])
+
     @property
     def target(self) -> Target:
         return target_named(self.manifest.target)

@@ -54,6 +54,8 @@ def write_bundle(result: ExportResult, report: str, source: Path | None, job: Jo
         (Role.WEIGHTS, "plan.npz", plan_arrays),
         (Role.REPORT, _REPORT, report.encode()),
     ]
+    if state.unpruned_model is not None:
+        entries.append((Role.UNPRUNED, "unpruned.onnx", files.to_bytes(state.unpruned_model)))
     entries += [(Role.CONVERTED, name, content) for name, content in state.converted.items()]
     for index, sample in enumerate(outcome.judgement.samples):
         entries.append((Role.SAMPLE, f"samples/{index:02}.npz", contents.pack_sample(sample)))
@@ -85,6 +87,7 @@ def _manifest(
         precision=job.policy.precision,
         signature=job.task.signature,
         pconvs=outcome.state.rewrites.blocks,
+        pruned=job.policy.pruned,
         conf=job.task.conf,
         max_drop=job.policy.max_drop,
         min_score=job.policy.min_score,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from deploykit.results import Result
 
 DONE, GATE_FAILED, BAD_INPUT, CRASHED = 0, 1, 2, 3
+INTERRUPTED = 130  # A shell gives this code to a command that Ctrl-C has ended.
 
 
 def run_command(name: str, group: type[Options], arguments: Mapping[str, Any], *, as_json: bool, verbose: bool) -> int:
@@ -27,6 +28,9 @@ def run_command(name: str, group: type[Options], arguments: Mapping[str, Any], *
         return _print_result(result, as_json=as_json)
     except DeploykitError as error:
         problem, code = error, BAD_INPUT
+    except KeyboardInterrupt:
+        remedy = "Run the same command again." + (" It will go on from here." if arguments.get("speedup") else "")
+        problem, code = DeploykitError("deploykit was interrupted.", remedy), INTERRUPTED
     except OSError as error:
         problem, code = DeploykitError(str(error), "Check the path and its permissions."), BAD_INPUT
     except ImportError as error:

@@ -89,8 +89,9 @@ def _bundle_against_model(bundle: Bundle, options: CheckOptions, progress: Progr
         ]
         with logged_stage("gate"):
             judgement, notes = judge_against(bundle, loaded.reference, loaded.dataset, options, checks, progress)
+    pconvs = () if bundle.manifest.pruned else bundle.manifest.pconvs  # They count the unpruned graph's channels.
     title = f"{bundle.folder} against {source.file or source.name}"
-    return _report(title, judgement, (*loaded.image_notes, *notes), options, bundle.manifest.pconvs)
+    return _report(title, judgement, (*loaded.image_notes, *notes), options, pconvs)
 
 
 def _file_against_model(path: Path, options: CheckOptions, progress: Progress) -> CheckResult:

@@ -19,6 +19,7 @@ from deploykit.gate.verdict import conclude
 from deploykit.onnxkit import audit
 from deploykit.onnxkit.lowering import exported_bytes
 from deploykit.onnxkit.work import size_of
+from deploykit.passes.prune.advice import with_advice
 from deploykit.passes.quantize.config import QuantizationConfig
 from deploykit.passes.rewrite.tuning import require_tunable
 from deploykit.passes.runner import Outcome, run_export
@@ -57,7 +58,8 @@ def run(options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
         with logged_stage("write"):
             result = _result(loaded, job, outcome, folder)
             with progress.working("Writing the bundle" if result.passed else "Writing the report"):
-                report = export_page(result, report_details(outcome.judgement, result.rewrites.blocks))
+                pconvs = () if result.pruning else result.rewrites.blocks  # They count the unpruned graph's channels.
+                report = export_page(result, report_details(outcome.judgement, pconvs))
                 if result.passed:
                     writing.write_bundle(result, report, source.file, job, outcome)
                 else:
@@ -72,13 +74,20 @@ def run(options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
 def _job(loaded: LoadedModel, target: Target, precision: Precision, options: ExportOptions, progress: Progress) -> Job:
     target.require_signature(loaded.signature)
     if loaded.is_quantized:
-        _require_no_choice_of_precision(options)
+        _require_options_for_quantized_file(options)
         precision = Precision.INT8
         target.require_precision(precision)
     task = task_for(loaded.signature, options.conf)
     is_int8 = precision is Precision.INT8
+    is_pruned = options.speedup is not None
     images = choose_images(
-        loaded.dataset, options.calib, task, seed=options.seed, int8=is_int8, count=options.val_images
+        loaded.dataset,
+        options.calib,
+        task,
+        seed=options.seed,
+        int8=is_int8,
+        distils=is_pruned,
+        count=options.val_images,
     )
     if is_int8 and images is None:
         raise DeploykitError(
@@ -86,10 +95,13 @@ def _job(loaded: LoadedModel, target: Target, precision: Precision, options: Exp
             "Name a data.yaml or a folder with --data, put images in ./calibration, "
             f"or use --precision {target.precisions[0]}.",
         )
+    policy = Policy.for_export(precision, options, loaded.recorded)
+    if is_pruned:
+        policy = policy.for_pruning(task, images.judge if images else None)
     return Job(
         task=task,
         target=target,
-        policy=Policy.for_export(precision, options, loaded.recorded),
+        policy=policy,
         images=images,
         seed=options.seed,
         pconv_form=options.pconv,
@@ -97,11 +109,18 @@ def _job(loaded: LoadedModel, target: Target, precision: Precision, options: Exp
         quantization=QuantizationConfig(
             fp16_pconv=options.fp16_pconv, head_only=options.int8_head, keep_float=options.keep_float
         ),
+        speedup=options.speedup,
+        effort=1 if options.effort is None else options.effort,
         progress=progress,
     )
 
 
-def _require_no_choice_of_precision(options: ExportOptions) -> None:
+def _require_options_for_quantized_file(options: ExportOptions) -> None:
+    if options.speedup:
+        raise DeploykitError(
+            "The file is quantized already, and --speedup can only prune a float model.",
+            "Give the model from before it was quantized.",
+        )
     if options.implies_int8 or options.keep_float or options.precision not in (None, Precision.INT8):
         raise DeploykitError(
             "The file is quantized already, and is exported with its own Q/DQ.",
@@ -122,6 +141,7 @@ def _result(loaded: LoadedModel, job: Job, outcome: Outcome, folder: Path) -> Ex
         precision=precision,
         float_precision=state.plan.float_precision,
         rewrites=state.rewrites,
+        pruning=with_advice(state.pruning, outcome.judgement.exported) if state.pruning else None,
         before=size_of(loaded.source.traced_model.graph),
         after=size_of(state.float_model.graph).model_copy(update={"weight_bytes": weight_bytes}),
         int8_share=audit.int8_share(graph),

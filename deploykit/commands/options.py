@@ -3,6 +3,7 @@
 The fields ahead of `KW_ONLY` are positional. A class's docstring is its command's help.
 """
 
+import math
 from dataclasses import KW_ONLY, dataclass
 
 from deploykit.core.choices import Choice, PConvForm, Precision
@@ -15,6 +16,7 @@ from deploykit.core.options import (
     OneOf,
     OptionalPath,
     Options,
+    Range,
     Repeated,
     RequiredPath,
     Switch,
@@ -29,6 +31,8 @@ from deploykit.targets.options import ENGINE_FILE, TARGET, EngineOptions, Triton
 _MODEL = PathOrModule("A PyTorch checkpoint or an ONNX file.")
 _BUNDLE = RequiredPath("The folder that export wrote.")
 _OUTPUT_FLAGS = ("-o", "--output")
+_ABOVE_ONE = Range(lambda times: 1 < times < math.inf, "Give a number above 1, such as 2 for twice as fast.")
+_EFFORTS = Range(lambda times: 0 <= times <= 1000, "Give a number from 0, which skips distillation, to 1000.")
 
 
 @dataclass(kw_only=True)
@@ -60,9 +64,22 @@ class ExportOptions(RewriteOptions, GateOptions, SourceOptions):
     raw_input: Switch[bool] = Switch("Take BGR bytes as the input, and normalize them in the graph.", default=False)
     top_k: Number[int | None] = Number(int, ABOVE_ZERO, "Pick the N best candidates in the graph.", metavar="N")
     tune: Switch[bool] = Switch("Choose between equal forms by timing them on the target's runtime.", default=False)
+    speedup: Number[float | None] = Number(
+        float,
+        _ABOVE_ONE,
+        "Prune and distil the model until it is X times as fast. It needs labelled images.",
+        metavar="X",
+    )
+    effort: Number[float | None] = Number(
+        float, _EFFORTS, "Distil for X times the usual number of steps. [default: 1]", metavar="X"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.effort is not None and self.speedup is None:
+            raise DeploykitError(
+                "--effort says how long --speedup works, and there is no --speedup.", "Give one, or drop --effort."
+            )
         if self.implies_int8 and self.precision not in (None, Precision.INT8):
             raise DeploykitError(
                 f"--fp16-pconv and --int8-head mean INT8, which contradicts --precision {self.precision}.",

@@ -22,15 +22,20 @@ class Images:
     calibrate: ImageSet  # These set the quantization parameters.
     search: ImageSet  # These decide which layers stay in floats.
     judge: ImageSet  # The gate scores the exported model on these.
+    distil: ImageSet | None = None  # A pruned model learns from these. They include the first two sets.
 
     @property
     def unreadable(self) -> set[str]:
-        return self.calibrate.unreadable | self.search.unreadable | self.judge.unreadable
+        return {file for images in (*self._fitted_to, self.judge) for file in images.unreadable}
+
+    @property
+    def _fitted_to(self) -> list[ImageSet]:
+        return [self.calibrate, self.search, *([self.distil] if self.distil else [])]
 
     @cached_property
     def calibration_fingerprints(self) -> tuple[str, ...]:
-        """The fingerprints of the images that an INT8 plan is fitted to, and that may therefore never judge it."""
-        files = dict.fromkeys([*self.calibrate.files, *self.search.files])
+        """The fingerprints of the images that the model is fitted to, and that may therefore never judge it."""
+        files = dict.fromkeys(file for images in self._fitted_to for file in images.files)
         return tuple(sampling.fingerprint(file) for file in files)
 
 
@@ -76,9 +81,10 @@ def choose_images(
     *,
     seed: int,
     int8: bool,
+    distils: bool = False,
     count: ImageCount | None = None,
 ) -> Images | None:
-    """Draws an export's images, or returns None if it has none. For INT8, no image that judges also calibrates.
+    """Draws an export's images, or returns None if it has none. No image that judges also calibrates or distils.
 
     `dataset` (from --data) judges and `calib` calibrates. If only one of them is given, it does both.
     """
@@ -87,19 +93,22 @@ def choose_images(
     if judging is None:
         return None
     calibrating = calib_dataset or judging
+    is_fitted = int8 or distils
     if calibrating is judging:
-        train, val = sampling.split_of(judging, seed, hold_back=int8)
+        train, val = sampling.split_of(judging, seed, hold_back=is_fitted)
     else:
         train = sampling.split_of(calibrating, seed, hold_back=False).train
         val = sampling.split_of(judging, seed, hold_back=False).val
 
     pool = sampling.to_calibrate(calibrating, train, seed)
     judged = sampling.to_judge(judging, val, _number_to_judge(count, val), seed, calibrated=())
-    if int8:
+    if distils:
+        pool = sampling.to_distil(pool, train, seed)
+    if is_fitted:
         pool, judged = sampling.without_overlap(pool, judged, seed)
     if not pool:
         raise DeploykitError(
-            f"{judging.location} has one image, and INT8 needs some to calibrate on and others to judge by.",
+            f"{judging.location} has one image, and the model needs some to be fitted to and others to be judged by.",
             "Give --data more images.",
         )
 
@@ -111,6 +120,7 @@ def choose_images(
         calibrate=_image_set(calibrating, calibration_files, task, labelled=calib_dataset is None),
         search=_image_set(calibrating, search_files, task, labelled=calib_dataset is None),
         judge=_image_set(judging, judged, task, labelled=dataset is not None),
+        distil=_image_set(calibrating, pool, task, labelled=False) if distils else None,
     )
 
 

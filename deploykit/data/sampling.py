@@ -16,9 +16,9 @@ from deploykit.data.yolo_labels import classes_in
 # These are all set by judgement.
 CALIBRATION_IMAGES = 192  # More would steady the ranges, but each one lengthens the calibration.
 SEARCH_IMAGES = 128  # More would steady the search, but every plan that it tries is run on them.
-_LABELS_READ_PER_IMAGE = (
-    4  # The classes are balanced within this many times the images drawn, however huge the dataset.
-)
+_DISTILLATION_IMAGES = 10_000  # A run of the default length sees about as many. The manifest lists each one.
+# The classes are balanced within this many times the images drawn, however huge the dataset.
+_LABELS_READ_PER_IMAGE = 4
 _IMAGES_OF_EACH_CLASS = 10  # This is enough for the gate to tell that a class is lost, even among thousands.
 _BYTES_HASHED = 2**20  # The start of a file tells it from others, and reading no more keeps large files cheap.
 
@@ -62,6 +62,12 @@ def to_calibrate(dataset: Dataset, images: Sequence[str], seed: int) -> list[str
         by_first_class[first_class].append(image)
     in_turns = chain.from_iterable(zip_longest(*by_first_class.values()))
     return [image for image in in_turns if image][:count]
+
+
+def to_distil(first: Sequence[str], images: Sequence[str], seed: int) -> list[str]:
+    """Draws the images for distillation, which start with those in `first`."""
+    more = random.Random(seed).sample(images, min(len(images), _DISTILLATION_IMAGES))
+    return list(dict.fromkeys([*first, *more]))[:_DISTILLATION_IMAGES]
 
 
 def to_judge(dataset: Dataset, images: Sequence[str], count: int, seed: int, calibrated: Collection[str]) -> list[str]:

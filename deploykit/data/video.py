@@ -1,6 +1,7 @@
 """Reads a video as a dataset. Neighbouring frames are nearly one image, so it is split by time and never at random."""
 
 import math
+import threading
 from pathlib import Path
 
 import cv2
@@ -34,10 +35,12 @@ def open_video(path: Path) -> tuple[cv2.VideoCapture, int]:
 def read_video(path: Path) -> Dataset:
     """Returns a dataset of frames that are evenly spaced through the video."""
     capture, count = open_video(path)
+    one_reader = threading.Lock()
 
     def read_frame(item: str) -> Array | None:
-        capture.set(cv2.CAP_PROP_POS_FRAMES, index_of(item))
-        was_read, frame = capture.read()
+        with one_reader:
+            capture.set(cv2.CAP_PROP_POS_FRAMES, index_of(item))
+            was_read, frame = capture.read()
         return frame if was_read else None
 
     spacing = math.ceil(count / _MOST_FRAMES)

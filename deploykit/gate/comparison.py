@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from deploykit.core.checks import Check
-from deploykit.core.choices import Precision
 from deploykit.core.errors import DeploykitError
 from deploykit.core.parallel import ordered_map
 from deploykit.core.record import Array, Tensors
 from deploykit.data.batches import Batch
-from deploykit.gate import agreement
+from deploykit.gate import agreement, limits
 from deploykit.gate.accuracy import Scores
 from deploykit.gate.candidates import Candidate
 from deploykit.gate.checks import Reading
@@ -101,8 +100,8 @@ class Comparison:
             return
         if not expected:
             return  # On a blank frame, the outputs need only be finite.
-        if self.policy.precision is Precision.INT8 and not case.batch.images:
-            return  # A probe lies outside the ranges that INT8 was calibrated for.
+        if self.policy.is_approximate and not case.batch.images:
+            return  # A probe is unlike the images that the model was calibrated or distilled on.
         self._batches_compared += 1
         self._compare(case.batch, expected, actual)
         self._keep_if_among_worst(Outlier(self.task.distance(expected, actual), case.batch, (expected, actual)))
@@ -203,7 +202,7 @@ class TaskComparison(Comparison):
         if not measures:
             return []
         details = self.task.mismatch_measures(self._mismatches)  # These measure masks, keypoints or angles.
-        if self.policy.precision is not Precision.INT8:
+        if not self.policy.is_approximate:
             # A measure with no cases would fail. In float, the numeric limits are strict enough without it.
             details = [measure for measure in details if measure.cases]
         return [*measures, *details]
@@ -228,11 +227,18 @@ class TaskComparison(Comparison):
             yield from self.scores.reference_readings()
 
     def _readings(self) -> Iterator[Reading]:
-        yield from self._error_readings(has_predictions=bool(self.measures))
+        # Pruning is free to change the values that no prediction uses, such as the boxes of the background.
+        if not self.policy.pruned or self.policy.has_tolerance:
+            yield from self._error_readings(has_predictions=bool(self.measures))
         yield from self._change_readings()
-        yield from agreement.readings(self.measures, self.task, self.policy)
+        yield from agreement.readings(self._limited_measures(), self.task, self.policy)
         if self.scores:
             yield from self.scores.readings()
+
+    def _limited_measures(self) -> list[Measure]:
+        if self.policy.pruned and self.scores and self.images >= limits.FEWEST_IMAGES_TO_REPLACE_AGREEMENT:
+            return [measure for measure in self.measures if not measure.shows_in_score]
+        return self.measures
 
 
 class SampleComparison(TaskComparison):

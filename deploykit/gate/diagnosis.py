@@ -88,7 +88,7 @@ def with_budget_offered(checks: Sequence[Check], comparison: TaskComparison) -> 
 def _budget_that_passes(failed: Sequence[Check], comparison: TaskComparison) -> float | None:
     """Returns a --max-drop under which all these checks would pass, or None if no budget should excuse them."""
     policy = comparison.policy
-    if not failed or not comparison.scores or policy.precision is Precision.FP32:
+    if not failed or not comparison.scores or (policy.precision is Precision.FP32 and not policy.pruned):
         return None
     id_prefix = comparison.candidate.id_prefix
     agreement_ids = {f"{id_prefix}.{measure.id}" for measure in comparison.measures}

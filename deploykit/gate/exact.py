@@ -35,6 +35,11 @@ def of_float_graph(model: ir.Model, task: Task, cases: Iterable[Expected], remed
     return Comparison(candidate, task, _EXACT, cases)
 
 
+def of_unpruned_graph(model: ir.Model, task: Task, cases: Iterable[Expected], remedy: str) -> Comparison:
+    """Compares the graph that a pruned bundle holds to stand in for the reference."""
+    return Comparison(float_candidate("unpruned", "unpruned.onnx", model, remedy), task, _EXACT, cases)
+
+
 def after_stage(stage: str, model: ir.Model, task: Task, cases: Iterable[Expected]) -> Comparison:
     """Compares the graph that an exact stage left, where a later stage has changed it again."""
     candidate = float_candidate(stage.replace(" ", "_"), f"the graph after '{stage}'", model, blaming(stage))

@@ -1,7 +1,7 @@
 """Judges what an export's stages have made."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -14,16 +14,21 @@ from deploykit.core.plan import Plan
 from deploykit.core.progress import Progress
 from deploykit.data.batches import ImageSet
 from deploykit.gate import exact
-from deploykit.gate.candidates import exported_candidate
+from deploykit.gate.candidates import Candidate, exported_candidate
 from deploykit.gate.comparison import Comparison, TaskComparison
 from deploykit.gate.descriptions import no_frozen_branch
 from deploykit.gate.policy import Policy
-from deploykit.gate.samples import Expected, Reference, SampleChooser, made_up, on_images
+from deploykit.gate.samples import Expected, Reference, SampleChooser, made_up, on_images, run_again
 from deploykit.gate.verdict import Judgement
 from deploykit.onnxkit.files import MODEL_FILE
+from deploykit.onnxkit.session import Session
 from deploykit.targets import runtimes
 from deploykit.targets.base import ConvertedFiles, Target
 from deploykit.tasks.base import Task
+
+_LOWERING_DIFFERS = (
+    "The pruning is not at fault, but the precision or the runtime. Try another --precision or --target."
+)
 
 
 class StageGraph(NamedTuple):
@@ -74,6 +79,13 @@ class ExportGate:
         if last_exact not in self._at_other_sizes:
             self._at_other_sizes[last_exact] = exact.at_other_sizes(last_exact, reference.run, self.task, self.seed)
         earlier += self._at_other_sizes[last_exact]
+        reference_graph = reference.traced_model
+        if self.policy.pruned:
+            # From here on the pruned float graph is the reference, so that every later step is held as tightly as ever.
+            samples = run_again(Session(submission.float_model), samples)
+            if all(comparison.passed for comparison in earlier):
+                reference_graph = submission.float_model
+            earlier += self._compare_with_pruned_graph(candidate, samples)
         checks = [*no_frozen_branch(reference.frozen_branches)] if reference.has_own_reference else []
         checks += submission.checks
         if self.policy.precision is Precision.FP16:
@@ -81,7 +93,7 @@ class ExportGate:
             if runtime is not None:
                 earlier.append(self._simulate_fp16(submission, exported, samples))
         planned = (submission.float_model, submission.plan)
-        return Judgement(exported, reference.traced_model, samples, earlier, checks, planned)
+        return Judgement(exported, reference_graph, samples, earlier, checks, planned)
 
     @cached_property
     def _made_up_cases(self) -> list[Expected]:
@@ -94,7 +106,7 @@ class ExportGate:
 
         A graph that should be exact shows a fault at once, so the samples are enough for it.
         """
-        if self.policy.precision is Precision.FP32 and exported.passed:
+        if self.policy.precision is Precision.FP32 and not self.policy.pruned and exported.passed:
             return []  # The exported model is itself exact, and so is all that led to it.
         comparisons: list[Comparison] = []
         for stage, model in reversed(submission.exact_graphs):
@@ -109,10 +121,19 @@ class ExportGate:
             comparisons.insert(0, exact.of_trace(self.reference.traced_model, self.task, samples))
         return comparisons
 
+    def _compare_with_pruned_graph(self, exported: Candidate, samples: Sequence[Expected]) -> Iterator[Comparison]:
+        """Holds a float export to the graph that it was lowered from. The score alone would hide a fault in that."""
+        if self.policy.precision is not Precision.INT8:
+            subject = f"{exported.subject}, against the pruned float.onnx"
+            candidate = replace(exported, id_prefix="lowered", subject=subject, remedy=_LOWERING_DIFFERS)
+            yield Comparison(candidate, self.task, self.policy.unpruned(), samples)
+
     def _simulate_fp16(
         self, submission: Submission, exported: TaskComparison, samples: Sequence[Expected]
     ) -> Comparison:
         """Simulates FP16 beside a real runtime, since only some CPUs compute in FP16 and this may not be one."""
         candidate = exported_candidate("simulation", "FP16 arithmetic, simulated", submission.model, submission.remedy)
         worst = [Expected(outlier.batch, outlier.outputs[0]) for outlier in exported.outliers if outlier.outputs]
-        return Comparison(candidate, self.task, self.policy, [*samples, *worst])
+        if self.policy.pruned:
+            worst = run_again(Session(submission.float_model), worst)
+        return Comparison(candidate, self.task, self.policy.unpruned(), [*samples, *worst])

@@ -34,6 +34,10 @@ SHARE_SIGNIFICANCE = 0.00135
 # The limit on a mean is wider by this many standard errors. The standard deviation is taken to equal the limit.
 MEAN_STANDARD_ERRORS = 2
 
+# A pruned model differs from the reference more than an INT8 one that scores the same. So on this many labelled
+# images or more, its score replaces those limits on agreement that the score can see. Set by judgement.
+FEWEST_IMAGES_TO_REPLACE_AGREEMENT = 30
+
 # The checks of the reference's own score. These are set by judgement, to catch a model that was loaded or fed wrongly
 # without refusing one that is merely weak.
 # It may fall this share below the score from training. That is twice the tenth by which scoring protocols can differ.

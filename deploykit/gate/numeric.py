@@ -112,7 +112,8 @@ class PartChanges:
     def readings(self) -> list[Reading]:
         """Returns the share of values that changed, among all of them and for the value that changed most often."""
         share = Share("values_changed", f"{self._name}: the share of values that changed", self._changed, self._cases)
-        rate = limits.for_precision(self._policy.precision, share.id)
+        precision = Precision.INT8 if self._policy.is_approximate else self._policy.precision
+        rate = limits.for_precision(precision, share.id)
         assert rate is not None, "every precision has a limit on changed values"
         readings = agreement.share_readings(share, rate, rate, class_name=lambda value: f"the value {value}")
         return [reading._replace(id=f"{reading.id}.{self._name}") for reading in readings]

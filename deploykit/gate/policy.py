@@ -33,6 +33,7 @@ class Policy:
     recorded: RecordedScore | None = None
     needs_labels: bool = False  # Nothing may pass unless the accuracy has been measured.
     margin: float = 1  # It multiplies the limits on agreement, so a value below 1 tightens them.
+    pruned: bool = False  # The model has lost channels that the reference has, so it is close to it and never equal.
 
     @classmethod
     def for_export(cls, precision: Precision, options: GateOptions, recorded: RecordedScore | None) -> "Policy":
@@ -63,6 +64,31 @@ class Policy:
     def has_tolerance(self) -> bool:
         """Whether --atol or --rtol holds each value to a tolerance, in place of the usual numeric limits."""
         return self.atol is not None or self.rtol is not None
+
+    @property
+    def is_approximate(self) -> bool:
+        """Whether the model was fitted to real images, so that only such images can judge it."""
+        return self.pruned or self.precision is Precision.INT8
+
+    def for_pruning(self, task: Task, judging: ImageSet | None) -> "Policy":
+        """Returns the policy for a pruned model, or raises if these images could not judge one."""
+        if not task.metric:
+            raise DeploykitError(
+                f"--speedup needs a score to be judged by, and the task `{task.signature.task}` has none.",
+                "Name a task with --task, or drop --speedup.",
+            )
+        needs_labels = not task.agreement_bounds_score
+        if judging is None or (needs_labels and not judging.labelled):
+            kind = "labelled images" if needs_labels else "images"
+            raise DeploykitError(
+                f"--speedup changes what the model computes, so it needs {kind} to be judged on, and there are none.",
+                "Name the dataset that the model was trained on with --data, or drop --speedup.",
+            )
+        return replace(self, pruned=True, needs_labels=self.needs_labels or needs_labels)
+
+    def unpruned(self) -> "Policy":
+        """Returns the policy that holds a pruned model to its own float graph."""
+        return replace(self, pruned=False)
 
     def budget(self, task: str) -> float:
         """Returns the largest accuracy loss allowed, in points."""

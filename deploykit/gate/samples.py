@@ -79,6 +79,11 @@ def where_defined(reference: Runner, batches: Iterable[Batch]) -> Iterator[Expec
             yield Expected(batch, outputs)
 
 
+def run_again(reference: Runner, samples: Iterable[Expected]) -> list[Expected]:
+    """Returns the same samples, with another reference's outputs."""
+    return [Expected(sample.batch, reference(sample.batch.feeds)) if sample.outputs else sample for sample in samples]
+
+
 def example_of(samples: Iterable[Expected]) -> Tensors:
     """Returns the inputs of one sample, which holds real images if any does."""
     return max(samples, key=lambda sample: sample.batch.images).batch.feeds

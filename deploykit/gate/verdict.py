@@ -61,7 +61,7 @@ class Judgement:
     def deviations(self) -> dict[str, list[float]] | None:
         """Runs the samples, and returns the errors that later builds are held to. FP32 must be exact, and has none."""
         runs = [
-            deviations_of(comparison.candidate, comparison.task, comparison.policy, self.samples)
+            deviations_of(comparison.candidate, comparison.task, comparison.policy.unpruned(), self.samples)
             for comparison in self._below_fp32
         ]
         return deviation.largest(runs) or None
@@ -125,15 +125,16 @@ def could_pass(trial: TaskComparison) -> bool:
 
 def _require_evidence(comparison: TaskComparison) -> None:
     """Raises an error that names the missing input, if there was nothing to judge by."""
-    is_int8 = comparison.policy.precision is Precision.INT8
-    if is_int8 and not comparison.images:
-        raise DeploykitError("INT8 can only be judged on real images, and there are none.", "Name some with --data.")
-    if is_int8 and comparison.task.finds_objects and not comparison.measures:
+    policy = comparison.policy
+    what = "pruning" if policy.pruned else "INT8"
+    if policy.is_approximate and not comparison.images:
+        raise DeploykitError(f"Only real images can judge {what}, and there are none.", "Name some with --data.")
+    if policy.is_approximate and comparison.task.finds_objects and not comparison.measures:
         raise DeploykitError(
-            f"Neither model detects anything at --conf {comparison.task.conf:g}, so INT8 cannot be judged.",
+            f"Neither model detects anything at --conf {comparison.task.conf:g}, so {what} cannot be judged.",
             NOTHING_COMPARED_REMEDY,
         )
-    if comparison.policy.needs_labels and comparison.scores is None:
+    if policy.needs_labels and comparison.scores is None:
         raise DeploykitError(
             "The accuracy cannot be measured, since none of the images that were drawn has a label.",
             "Give --data a dataset with labelled objects, or draw more images with --val-images.",
@@ -172,7 +173,8 @@ def _agreement_figures(comparison: TaskComparison) -> dict[str, float]:
 def _first_divergence(judgement: Judgement) -> Divergence | None:
     for comparison in judgement.comparisons:
         if not comparison.passed:
-            return diagnosis.divergence(comparison, judgement.reference_graph)
+            # A pruned model departs from the reference in every layer, so no one module is at fault.
+            return None if comparison.policy.pruned else diagnosis.divergence(comparison, judgement.reference_graph)
     return None
 
 

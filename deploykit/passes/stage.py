@@ -14,9 +14,11 @@ from deploykit.core.progress import SILENT, Progress
 from deploykit.data.image_sets import Images
 from deploykit.gate.policy import Policy
 from deploykit.gate.verdict import Judgement
+from deploykit.passes.prune.results import Pruning
 from deploykit.passes.quantize.config import QuantizationConfig
 from deploykit.passes.rewrite.results import Rewrites
 from deploykit.targets.base import ConvertedFiles, Target
+from deploykit.targets.costs import CostModel
 from deploykit.tasks.base import Task
 
 
@@ -40,7 +42,13 @@ class Job:
     pconv_form: PConvForm = PConvForm.AUTO
     tune: bool = False
     quantization: QuantizationConfig = field(default_factory=QuantizationConfig)
+    speedup: float | None = None  # If it is None, nothing is pruned.
+    effort: float = 1
     progress: Progress = SILENT
+
+    @property
+    def cost(self) -> CostModel:
+        return self.target.cost.with_fp16_pconv() if self.quantization.fp16_pconv else self.target.cost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +57,8 @@ class State:
 
     float_model: ir.Model  # It starts as the traced graph, and ends as float.onnx.
     rewrites: Rewrites = field(default_factory=Rewrites)
+    pruning: Pruning | None = None
+    unpruned_model: ir.Model | None = None  # The float graph as it was before any pruning.
     plan: Plan = field(default_factory=lambda: Plan.all_in(Precision.FP32))
     lowered: ir.Model | None = None
     converted: ConvertedFiles = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """The stages of an export, in order. A stage that an export does not need, such as `Quantize` in FP16, is skipped."""
 
 from deploykit.passes.for_target import AuditPrecision, CheckSupport, Convert, Lower
+from deploykit.passes.prune.stages import Prune
 from deploykit.passes.quantize.stages import KeepQuantization, PlanFp16, Quantize
 from deploykit.passes.rewrite.stages import Legalize, Rewrite
 from deploykit.passes.stage import Job, Stage
@@ -8,6 +9,7 @@ from deploykit.passes.stage import Job, Stage
 STAGES: list[type[Stage]] = [
     Rewrite,
     CheckSupport,
+    Prune,
     PlanFp16,
     Quantize,
     Lower,

@@ -58,7 +58,7 @@ def report_details(judgement: Judgement, blocks: Sequence[PConvBlock]) -> Report
         annotate_shapes(candidate_graph, example)
         layers = _layers(candidate_graph, None, precision)
 
-    if precision is Precision.FP32 and comparison.passed:
+    if precision is Precision.FP32 and (comparison.passed or comparison.policy.pruned):
         return ReportDetails(comparison.task, comparison.outliers, layers)  # There is no error to follow.
     errors = profile.errors_along_network(float_graph, candidate_graph, example)
     pconvs = list(profile.pconv_histograms(judgement.reference_graph, blocks, example))

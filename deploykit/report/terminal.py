@@ -1,8 +1,10 @@
 """Prints progress bars and summaries. Rich is given only plain text, since names come from users' files."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TypeVar
 
 from rich import progress
@@ -13,13 +15,14 @@ from rich.text import Text
 from deploykit.core.progress import SILENT, Progress
 
 T = TypeVar("T")
-_STYLES = {"Failed": "red", "Where": "red", "Remedy": "yellow", "Fix": "yellow"}
+_STYLES = {"Failed": "red", "Where": "red", "Remedy": "yellow", "Try": "yellow", "Fix": "yellow"}
 _LEAST_LABEL_WIDTH = 11
+_SECONDS_BETWEEN_LINES = 60
 _ARROW = "→"
 
 
 class Bars(Progress):
-    """Shows progress bars on standard error. A log file gets one line for each stage in their place."""
+    """Shows progress bars on standard error. A log file gets a line for each stage or minute in their place."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False)
@@ -28,7 +31,9 @@ class Bars(Progress):
     def _bar(self, description: str, total: int | None) -> Iterator[progress.Progress]:
         if not self._console.is_terminal:
             self._console.print(f"{description}...")
-        columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeElapsedColumn())
+        columns = [progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeElapsedColumn()]
+        if total is not None:
+            columns += [progress.TextColumn("left:"), progress.TimeRemainingColumn()]
         with progress.Progress(
             *columns, console=self._console, transient=True, disable=not self._console.is_terminal
         ) as bar:
@@ -37,9 +42,15 @@ class Bars(Progress):
 
     def track(self, items: Iterable[T], description: str, total: int) -> Iterator[T]:
         with self._bar(description, total) as bar:
-            for item in items:
+            start = last_line = time.monotonic()
+            for done, item in enumerate(items, start=1):
                 yield item
                 bar.advance(bar.task_ids[0])
+                now = time.monotonic()
+                if not self._console.is_terminal and now - last_line >= _SECONDS_BETWEEN_LINES and done < total:
+                    last_line = now
+                    left = timedelta(seconds=round((now - start) * (total - done) / done))
+                    self._console.print(f"{description}: {done} of {total}, {left} left")
 
     @contextmanager
     def working(self, description: str) -> Iterator[None]:

@@ -8,6 +8,7 @@ from deploykit.core.checks import Check
 from deploykit.core.choices import Precision
 from deploykit.core.errors import counted, listing
 from deploykit.gate.results import Accuracy, Divergence, Parity
+from deploykit.passes.prune.results import Pruning
 from deploykit.passes.rewrite.results import Rewrites
 from deploykit.results import (
     BenchResult,
@@ -64,9 +65,10 @@ def summary_of(result: Result) -> Summary:
 
 
 def export_headline(result: ExportResult) -> str:
+    headline = f"{result.precision.name}, pruned" if result.pruning else result.precision.name
     if not result.pconvs_in_fp16:
-        return result.precision.name
-    return f"{result.precision.name}, with {counted(result.pconvs_in_fp16, 'PConv')} in {result.float_precision.name}"
+        return headline
+    return f"{headline}, with {counted(result.pconvs_in_fp16, 'PConv')} in {result.float_precision.name}"
 
 
 def check_headline(result: CheckResult) -> str:
@@ -76,6 +78,8 @@ def check_headline(result: CheckResult) -> str:
 def export_rows(result: ExportResult) -> Iterator[Row]:
     """Yields what the export did to the model, and what the gate made of it."""
     yield from _rewrite_rows(result)
+    if result.pruning:
+        yield from _pruning_rows(result.pruning)
     if result.precision is Precision.INT8:
         conversions = counted(result.conversions, "precision conversion")
         yield "INT8 share", f"{result.int8_share:.0%} of the work, with {conversions}"
@@ -83,6 +87,31 @@ def export_rows(result: ExportResult) -> Iterator[Row]:
         refused = result.plans_judged - 1 if result.parity.passed else result.plans_judged
         yield "Plans", f"the gate judged {result.plans_judged}, each safer than the last, and refused {refused}"
     yield from parity_rows(result.parity)
+    if result.pruning and result.pruning.advice:
+        yield "Try", result.pruning.advice
+
+
+def _pruning_rows(pruning: Pruning) -> Iterator[Row]:
+    channels = sum(module.channels_before for module in pruning.modules)
+    lost_channels = channels - sum(module.channels_after for module in pruning.modules)
+    lost_layers = sum(module.layers_before - module.layers_after for module in pruning.modules)
+    yield "Pruned", f"{lost_channels:,} of {channels:,} channels, and {counted(lost_layers, 'whole layer')}"
+    distilled = f"{counted(pruning.steps, 'step')} on {counted(pruning.images, 'image')}, on the {pruning.device}"
+    if pruning.steps_reused:
+        distilled += f"; {pruning.steps_reused} of those steps come from an earlier run"
+    if pruning.steps and not pruning.distillation_helped:
+        distilled += ". That did not improve on the least-squares refit, which is kept"
+    yield "Distilled", distilled
+    estimate = f"{pruning.estimated_speedup:.2f}"
+    if timing := pruning.timing:
+        times = _change("{:.2f} ms", timing.before, timing.after)
+        measured = f"{timing.before / timing.after:.2f} times the exact export's"
+        yield "Speed", f"{measured}: {times}, timed here in {timing.precision.name}. The estimate was {estimate}"
+    else:
+        yield (
+            "Speed",
+            f"{estimate} times the exact export's. That is the cost model's estimate, and was not timed",
+        )
 
 
 def _next_step_rows(result: ExportResult) -> Iterator[Row]:

@@ -44,6 +44,8 @@ class Task:
     metric: ClassVar[str] = ""  # The metric's name, such as "top-1".
     protocol: ClassVar[str] = ""  # It tells the report's reader how the metric is computed.
     metric_sign: ClassVar[int] = 1  # This is -1 if a lower score is the better one.
+    # Whether the score can change by no more than the predictions do, so that a pruned model needs no labels.
+    agreement_bounds_score: ClassVar[bool] = False
     score_parts: ClassVar[tuple[str, ...]] = ()  # The parts that are all but zero where nothing is found.
 
     @classmethod

@@ -76,8 +76,10 @@ class Classification(Task):
         totals = np.maximum(wanted.sum(1), 1)  # Sigmoids can add up to more than 1.
         moved = np.abs(wanted - got).sum(1) / (2 * totals)  # This is the total variation distance.
         return [
-            Share("top1_changed", "top-1 changed", counts_of(answers[is_changed]), counts_of(answers)),
-            Mean("probability_moved", "probability moved", float(moved.mean()), len(moved)),
+            Share(
+                "top1_changed", "top-1 changed", counts_of(answers[is_changed]), counts_of(answers), shows_in_score=True
+            ),
+            Mean("probability_moved", "probability moved", float(moved.mean()), len(moved), shows_in_score=True),
         ]
 
     def field_errors(self, reference: Tensors, candidate: Tensors) -> dict[str, FieldErrors]:

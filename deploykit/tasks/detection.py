@@ -171,7 +171,13 @@ class Detection(Task):
         is_missed = both.best_scores < self.conf * _NEAR_THRESHOLD
         return [
             Mean("score_shift", "shift in scores", float(score_shift), cases),
-            Mean("box_mismatch", "box mismatch (1 - IoU)", float(1 - both.matched_ious.mean()), cases),
+            Mean(
+                "box_mismatch",
+                "box mismatch (1 - IoU)",
+                float(1 - both.matched_ious.mean()),
+                cases,
+                shows_in_score=True,
+            ),
             Share(
                 "clearly_lost",
                 "the share of detections that are clearly lost or gained",
@@ -284,7 +290,7 @@ class Detection(Task):
         sizes = self._sizes_of(wanted["boxes"]).clamp(min=_SMALLEST_BOX)
         errors.append(weights * (got["boxes"] - wanted["boxes"]) / sizes.tile(2))
         if self.signature.keypoints:
-            changes = (got["keypoints"] - wanted["keypoints"]).unflatten(2, self.signature.keypoints)
+            changes = (got["keypoints"] - wanted["keypoints"]).reshape(*sizes.shape[:2], *self.signature.keypoints)
             weights_of_each = weights[..., None] / math.sqrt(changes.shape[2])
             errors.append(weights_of_each * changes[..., :2] / sizes[:, :, None])
             errors.append(weights_of_each * changes[..., 2:] / _GEOMETRY_WEIGHT)  # These are the visibilities.

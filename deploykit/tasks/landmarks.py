@@ -19,7 +19,7 @@ from deploykit.data.dataset import Dataset
 from deploykit.data.preprocess import Rectangle
 from deploykit.tasks.base import Scorer, Task
 from deploykit.tasks.layouts import Layout, LayoutHints
-from deploykit.tasks.losses import TorchOutputs, part_of
+from deploykit.tasks.losses import TorchOutputs
 from deploykit.tasks.measures import FieldErrors, Mean, Measure
 from deploykit.tasks.predictions import Faces, View
 
@@ -58,6 +58,7 @@ class Landmarks(Task):
     metric = "NME"
     protocol = "the mean distance from the labelled points, in percent of the distance between the outer eye corners"
     metric_sign = -1
+    agreement_bounds_score = True  # By the triangle inequality, the NME cannot grow by more than the drift.
 
     @classmethod
     def layout_of(cls, outputs: Tensors, hints: LayoutHints) -> Layout | None:
@@ -102,8 +103,8 @@ class Landmarks(Task):
         drift = _normalized_errors(candidate, reference)
         faces = len(drift)
         return [
-            Mean("mean_drift", "mean drift", float(drift.mean()), faces),
-            Mean("worst_face_drift", "worst drift", float(drift.mean(1).max()), faces),
+            Mean("mean_drift", "mean drift", float(drift.mean()), faces, shows_in_score=True),
+            Mean("worst_face_drift", "worst drift", float(drift.mean(1).max()), faces, shows_in_score=True),
             Mean("worst_point_drift", "the drift of the worst point", float(drift.mean(0).max()), faces, minor=True),
         ]
 
@@ -116,7 +117,7 @@ class Landmarks(Task):
     def distillation_errors(self, teacher: TorchOutputs, student: TorchOutputs) -> list["Tensor"]:
         """Returns each point's drift, in units of the spread of that face's points."""
         (part,) = self.signature.parts
-        wanted, got = (part_of(outputs, part).flatten(1).unflatten(1, (-1, 2)) for outputs in (teacher, student))
+        wanted, got = (outputs[part.output].reshape(len(outputs[part.output]), -1, 2) for outputs in (teacher, student))
         spread = (wanted - wanted.mean(1, keepdim=True)).square().mean((1, 2), keepdim=True).sqrt()
         return [(got - wanted) / spread.where(spread > 0, 1)]
 

@@ -16,6 +16,7 @@ class Mean(NamedTuple):
     value: float
     cases: int
     minor: bool = False  # It is worth a line in the summary only when it fails.
+    shows_in_score: bool = False  # Any harm that it measures also worsens the task's metric.
 
 
 class Share(NamedTuple):
@@ -26,6 +27,7 @@ class Share(NamedTuple):
     events: Counter[int]
     cases: Counter[int]
     minor: bool = False
+    shows_in_score: bool = False
 
     @property
     def value(self) -> float:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from deploykit.core.record import Array
 from deploykit.onnxkit.nodes import shape_of
-from deploykit.passes.prune.branches import Branch, nodes_only_for
+from deploykit.passes.prune.branches import Branch, find_branches, nodes_only_for
 from deploykit.passes.prune.coupling import Coupling, Family
 from deploykit.passes.prune.narrowing import Narrowing, nodes_around
 from deploykit.targets.costs import CostModel
@@ -88,10 +88,8 @@ class Chooser:
         if join in self._gone or any(earlier.join is join for earlier in self.removed_branches):
             return None
         nodes = nodes_only_for(branch, self.removed_branches, self._gone)
-        if len(join.inputs) == 2:
-            saving = self._cost([*nodes, join])
-        else:
-            saving = self._cost(nodes)
+        join_goes_too = len(join.inputs) == 2
+        saving = self._cost([*nodes, join] if join_goes_too else nodes)
         if join.op_type == "Concat":
             share = shape_of(branch.operand)[1] / shape_of(join.outputs[0])[1]
             saving += share * sum(map(self._cost.working_time, join.outputs[0].consumers()))
@@ -101,3 +99,13 @@ class Chooser:
             self._gone.update(nodes)
 
         return _Offer(self._saliency.of_branches[branch], saving, accept)
+
+
+def greatest_speedup(graph: ir.Graph, cost: CostModel) -> float:
+    """Returns about the speedup from removing all that can be removed. It leaves the graph's shapes changed."""
+    time = cost(list(graph))
+    coupling = Coupling.of(graph)
+    # With the branches last, no channel's saving is counted a second time.
+    saliency = Saliency(np.zeros(coupling.unit_count), dict.fromkeys(find_branches(graph), 1))
+    saved = Chooser(coupling, saliency, cost).save(math.inf)
+    return time / max(time - saved, cost([next(iter(graph))]))

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
+from deploykit.core.disjoint_sets import DisjointSets
 from deploykit.onnxkit.activations import activation_before
 from deploykit.onnxkit.int8_paths import layers_behind, moves_int8, upstream
 from deploykit.onnxkit.nodes import operands
 from deploykit.onnxkit.operators import Trait, has_trait
-from deploykit.core.disjoint_sets import DisjointSets
 from deploykit.targets.base import Int8Support
 
 

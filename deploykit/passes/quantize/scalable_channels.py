@@ -9,9 +9,9 @@ from itertools import count
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.core.disjoint_sets import DisjointSets
 from deploykit.core.record import Array
 from deploykit.onnxkit.nodes import operands, shape_of
-from deploykit.core.disjoint_sets import DisjointSets
 from deploykit.passes.quantize.layers import has_weights
 from deploykit.passes.rewrite.channels import links_to
 from deploykit.passes.rewrite.reading import channels_of

@@ -24,6 +24,8 @@ from deploykit.passes.quantize.planning import RANGE_IMAGES, Int8Planner, plan_f
 from deploykit.passes.stage import Change, Stage, State
 from deploykit.targets import runtimes
 
+_LOSES_TOO_MUCH_TOGETHER = "Pruning and INT8 together lose too much. Lower --speedup, or use a higher --precision."
+
 
 class PlanningStage(Stage):
     """Offers the gate its plans one at a time, each safer than the last."""
@@ -77,7 +79,9 @@ class PlanFp16(PlanningStage):
         return self.job.policy.precision is Precision.FP16
 
     def proposals(self, state: State) -> Iterator[State]:
-        yield replace(state, plan=self._fp16_plan(state), remedy="FP16 does not suit this model. Use --precision fp32.")
+        # Beside pruning, FP16 loses next to nothing.
+        remedy = state.remedy if state.pruning else "FP16 does not suit this model. Use --precision fp32."
+        yield replace(state, plan=self._fp16_plan(state), remedy=remedy)
 
 
 class KeepQuantization(PlanningStage):
@@ -111,7 +115,8 @@ class Quantize(PlanningStage):
         job, images = self.job, self.job.images
         assert images is not None, "the command refuses INT8 without images"
         notes = (*state.notes, *self._notes(state, images))
-        state = replace(state, notes=notes, calibrated_on=images.calibration_fingerprints, remedy=self._remedy())
+        remedy = _LOSES_TOO_MUCH_TOGETHER if state.pruning else self._remedy()
+        state = replace(state, notes=notes, calibrated_on=images.calibration_fingerprints, remedy=remedy)
         planner = Int8Planner(
             state.float_model, state.rewrites.blocks, job.task, job.target, job.quantization, job.progress
         )

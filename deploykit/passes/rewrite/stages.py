@@ -23,8 +23,7 @@ class Rewrite(Stage):
         job = self.job
         timer = RuntimeTimer(job.target) if job.tune else None
         feeds = one_of_each_shape(job.task.signature)
-        cost = job.target.cost.with_fp16_pconv() if job.quantization.fp16_pconv else job.target.cost
-        rewrite = partial(optimize, state.float_model, feeds, job.target, job.pconv_form, cost=cost)
+        rewrite = partial(optimize, state.float_model, feeds, job.target, job.pconv_form, cost=job.cost)
         # Nothing else runs meanwhile, so numpy may have every core.
         with job.progress.working("Rewriting the graph"), threadpool_limits(CORES, "blas"):
             annotate_shapes(state.float_model, feeds[0])

@@ -9,12 +9,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from deploykit.core.cache import cache_folder
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Tensors
 from deploykit.core.runtime import Runtime
 from deploykit.onnxkit.files import to_proto
 from deploykit.onnxkit.session import CUDA, EXACT_CUDA, OrtRuntime, session_options
-from deploykit.core.cache import cache_folder
 from deploykit.targets.options import Provider
 
 _TENSORRT = "TensorrtExecutionProvider"

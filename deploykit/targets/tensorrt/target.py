@@ -10,6 +10,7 @@ from types import ModuleType
 import onnx_ir as ir
 
 from deploykit.core.atomic import replace_file
+from deploykit.core.cache import cache_folder
 from deploykit.core.choices import Precision
 from deploykit.core.errors import DeploykitError
 from deploykit.core.runtime import Runtime
@@ -20,7 +21,6 @@ from deploykit.onnxkit.lowering import Dialect
 from deploykit.onnxkit.nodes import is_depthwise, made_by, operands
 from deploykit.targets import jetson
 from deploykit.targets.base import ConvertedFiles, StoredModel, quoted
-from deploykit.core.cache import cache_folder
 from deploykit.targets.costs import Roofline
 from deploykit.targets.device import OPSETS, BuildJob, CannotRunError, DeviceTarget
 from deploykit.targets.engines import EngineOrigin, SerializedEngine, write_engine

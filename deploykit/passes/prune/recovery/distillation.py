@@ -1,6 +1,9 @@
-"""Trains a student to give the teacher's outputs, and its feature maps too, as FitNets does (Romero et al. 2015)."""
+"""Trains a student to give the teacher's outputs, and its feature maps too, as FitNets does (Romero et al. 2015).
 
-import math
+The learning rate is steady, and then falls to zero. Up to that fall, a run does not depend on its length. So a longer
+run can go on from there, and still ends exactly as if it had started afresh.
+"""
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,114 +13,95 @@ from torch import Tensor
 from torch.nn import functional
 
 from deploykit.onnxkit.nodes import name_of
-from deploykit.passes.prune.layers import is_dense
+from deploykit.passes.prune.recovery.coordinates import LayerCoordinates
 from deploykit.passes.prune.recovery.images import Purpose
 from deploykit.passes.prune.recovery.network import Network, TorchTensors, Weights
 from deploykit.passes.prune.recovery.operators import OPERATORS
 from deploykit.passes.prune.recovery.teacher import Teacher
 from deploykit.passes.prune.student import Student
 
-RATE = 0.01
-DAMPING = 0.1
-FEATURE_WEIGHT = 1.0
-POWER = 0.5
-FIRST = 3
-BETAS = (0.9, 0.99)
+# These were chosen from short runs on a detector, a classifier and a landmark model, by the error in their outputs.
+_RATE = 0.015  # It is multiplied by the relative error of the feature maps, since a close student needs small steps.
+_FEATURE_WEIGHT = 4  # The feature maps' loss starts at this many times that of the outputs.
+# The rest are set by judgement.
 _WARM_UP_STEPS = 20
-DECAY_SHARE = 0.6
+_STEADY_SHARE = 0.4
+_BETAS = (0.9, 0.99)
+_FREE_SHARE = 1 / 3  # The first layers are not held to the teacher's. Their maps are large, and so slow to compare.
+_BATCHES_FOR_STATISTICS = 8
+_GRADIENT_NORM = 1e-3  # Every gradient is scaled down to this, so that no odd batch outweighs the others.
+_TINY = 1e-12
 
 
-class _Layer:
-    """A layer's change in weights, in coordinates where its inputs are centred and white and its outputs of unit size.
-
-    No BatchNorm is left in the graph to condition the training, and these coordinates do that in its place (Desjardins
-    et al. 2015). One learning rate then suits every layer of every model.
-    """
-
-    def __init__(self, node: ir.Node, start: Weights, x: Tensor, y: Tensor) -> None:
-        self._start = start
-        self._is_dense = is_dense(node)
-        rows = x.movedim(1, -1).reshape(-1, x.shape[1])
-        outputs, inputs, *taps = start.kernel.shape
-        mean, variance = rows.mean(0), rows.var(0, correction=0)
-        spread = (variance + 0.01 * variance.mean() + 1e-12).sqrt()
-        if self._is_dense:
-            standardized = ((rows - mean) / spread).double()
-            eigenvalues, vectors = torch.linalg.eigh(standardized.T @ standardized / len(rows))
-            damping = DAMPING + inputs / len(rows)
-            self._whitening = ((vectors * (eigenvalues.clamp(min=0) + damping) ** -POWER) @ vectors.T).float() / spread
-            self._mean = mean
-        else:
-            groups = len(mean) // inputs
-            by_output = lambda each: each.reshape(groups, 1, inputs).repeat_interleave(outputs // groups, 0)
-            self._whitening = by_output(1 / spread)
-            self._mean = by_output(mean)
-        output_variance = y.movedim(1, -1).reshape(-1, outputs).var(0, correction=0)
-        self._bias_scale = (output_variance + 0.01 * output_variance.mean()).sqrt()
-        self._kernel_scale = self._bias_scale[:, None, None] / math.sqrt(max(inputs * math.prod(taps), 64))
-        self._bias_scale = self._bias_scale / 4
-        self.kernel_change = x.new_zeros(outputs, math.prod(taps), inputs, requires_grad=True)
-        self.bias_change = x.new_zeros(outputs, requires_grad=True)
-
-    def weights(self) -> Weights:
-        scaled = self.kernel_change * self._kernel_scale
-        change = scaled @ self._whitening if self._is_dense else scaled * self._whitening
-        bias = self._start.bias + self._bias_scale * self.bias_change - (change * self._mean).sum((1, 2))
-        channels_last = self._start.kernel.movedim(1, -1)
-        return Weights((change.reshape(channels_last.shape) + channels_last).movedim(-1, 1), bias)
+def steady_steps(steps: int) -> int:
+    """Returns how many of a run's steps come before the learning rate starts to fall."""
+    return int(_STEADY_SHARE * steps)
 
 
 class Distillation:
+    """One run. `step` counts the steps that it has taken."""
+
     def __init__(self, teacher: Teacher, student: Student, network: Network) -> None:
+        self.step = 0
         self._teacher = teacher
         self._network = network
-        self.step = 0
-        device = teacher.images.device
-        names = list(network.layers)
-        self._features = {
-            name: torch.tensor(student.channels[name], device=device) for name in names[len(names) // FIRST :]
-        }
-        feeds = teacher.images.batch(Purpose.MEASURING, 0, 4 * teacher.batch_size)
-        self._layers: dict[str, _Layer] = {}
+        compared = list(network.layers)[int(_FREE_SHARE * len(network.layers)) :]
+        self._features = {name: torch.tensor(student.channels[name], device=teacher.images.device) for name in compared}
+        self._coordinates: dict[str, LayerCoordinates] = {}
         self._variances: dict[str, Tensor] = {}
 
-        def measure(node: ir.Node, inputs: list[Any]) -> None:
-            if (name := name_of(node.outputs[0])) in network.layers:
-                y = OPERATORS[node.op_type](node, *inputs)
-                self._layers[name] = _Layer(node, network.weights[name], inputs[0], y)
-                self._variances[name] = y.var() + 1e-12
-
+        feeds = teacher.images.batch(Purpose.STATISTICS, 0, _BATCHES_FOR_STATISTICS * teacher.batch_size)
         with torch.no_grad():
-            network(feeds, hook=measure)
-            self._first_losses = self._losses(feeds) / torch.tensor([4, 1], device=device)
-        self._parameters = [
-            each for layer in self._layers.values() for each in (layer.kernel_change, layer.bias_change)
-        ]
-        self._optimizer = torch.optim.Adam(self._parameters, betas=BETAS, fused=True)
+            network(feeds, hook=self._measure_layer)
+            self._first_losses = self._losses(feeds) + _TINY
+        self._rate = _RATE * float(self._first_losses[1].sqrt())
+        self._parameters = [each for layer in self._coordinates.values() for each in layer.parameters]
+        self._optimizer = torch.optim.Adam(self._parameters, betas=_BETAS, eps=_TINY, fused=True)
+
+    def _measure_layer(self, node: ir.Node, inputs: list[Any]) -> None:
+        if (name := name_of(node.outputs[0])) in self._network.layers:
+            outputs = OPERATORS[node.op_type](node, *inputs)
+            self._coordinates[name] = LayerCoordinates(node, self._network.weights[name], inputs[0], outputs)
+            self._variances[name] = outputs.var() + _TINY
 
     def weights(self) -> dict[str, Weights]:
-        return {name: layer.weights() for name, layer in self._layers.items()}
+        return {name: layer.weights() for name, layer in self._coordinates.items()}
+
+    def run(self, steps: int) -> Iterator[None]:
+        """Goes on until a run of this length is complete, and yields after each step."""
+        teacher = self._teacher
+        for feeds in teacher.images.batches(Purpose.DISTILLATION, range(self.step, steps), teacher.batch_size):
+            warming = min((self.step + 1) / _WARM_UP_STEPS, 1)
+            falling = min((steps - self.step) / (steps - steady_steps(steps)), 1)
+            self._optimizer.param_groups[0]["lr"] = self._rate * warming * falling
+            output_loss, feature_loss = self._losses(feeds) / self._first_losses
+            self._optimizer.zero_grad()
+            (output_loss + _FEATURE_WEIGHT * feature_loss).backward()
+            norm = torch.nn.utils.clip_grad_norm_(self._parameters, _GRADIENT_NORM, foreach=True)
+            if norm.isfinite():  # One overflow would otherwise spoil every weight.
+                self._optimizer.step()
+            self.step += 1
+            yield
 
     def _losses(self, feeds: TorchTensors) -> Tensor:
+        """Returns the loss of the outputs and that of the feature maps."""
         lesson = self._teacher.lesson(feeds, self._features)
         got = self._network(feeds, taps=self._features, weights=self.weights(), choices=lesson.choices)
         feature_losses = []
         for name, channels in self._features.items():
             wanted = lesson.wanted[name]
             if wanted.shape[1] != len(channels):
-                wanted = wanted.movedim(1, -1).index_select(-1, channels).movedim(-1, 1)
+                wanted = wanted.movedim(1, -1).index_select(-1, channels).movedim(-1, 1)  # It keeps the channels last.
             feature_losses.append(functional.mse_loss(got[name], wanted) / self._variances[name])
         return torch.stack([self._teacher.output_loss(lesson, got), torch.stack(feature_losses).mean()])
 
-    def run(self, steps: int) -> Iterator[None]:
-        teacher = self._teacher
-        for feeds in teacher.images.batches(Purpose.DISTILLATION, range(self.step, steps), teacher.batch_size):
-            rate = RATE * min((self.step + 1) / _WARM_UP_STEPS, 1) * min((steps - self.step) / (DECAY_SHARE * steps), 1)
-            self._optimizer.param_groups[0]["lr"] = rate
-            output_loss, feature_loss = self._losses(feeds) / self._first_losses
-            self._optimizer.zero_grad()
-            (output_loss + FEATURE_WEIGHT * feature_loss).backward()
-            torch.nn.utils.clip_grad_norm_(self._parameters, 1e-3, foreach=True)
-            self._optimizer.step()
-            self.step += 1
-            yield
+    def state(self) -> dict[str, Any]:
+        parameters = [each.detach() for each in self._parameters]
+        return {"step": self.step, "parameters": parameters, "optimizer": self._optimizer.state_dict()}
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        for parameter, saved in zip(self._parameters, state["parameters"], strict=True):
+            parameter.copy_(saved)
+        self._optimizer.load_state_dict(state["optimizer"])

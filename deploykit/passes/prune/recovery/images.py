@@ -34,7 +34,8 @@ class Purpose(IntEnum):
     SALIENCY = 0
     REFIT = 1
     MEASURING = 2
-    DISTILLATION = 3
+    STATISTICS = 3
+    DISTILLATION = 4
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class Network:
         values = {value: feeds[name_of(value)] for value in self._graph.inputs}
         for step in self._steps:
             node = step.node
-            inputs = [values.get(value, given) for value, given in zip(node.inputs, self._constants[node], strict=True)]  # type: ignore[arg-type]
+            inputs = self._inputs(node, values)
             if node.outputs[0].name in weights:
                 inputs[1:] = weights[name_of(node.outputs[0])]
             if hook:
@@ -98,6 +98,10 @@ class Network:
         for name, layer in self.layers.items():
             for value, weights in zip(operands(layer)[1:], self.weights[name], strict=True):
                 value.const_value = ir.Tensor(weights.detach().cpu().contiguous().numpy(), name=value.name)
+
+    def _inputs(self, node: ir.Node, values: Mapping[ir.Value, Tensor]) -> list[Any]:
+        pairs = zip(node.inputs, self._constants[node], strict=True)
+        return [constant if value is None else values.get(value, constant) for value, constant in pairs]
 
     def _run(self, step: _Step, inputs: list[Any], copies: int) -> list[Tensor]:
         if step.runs_on_the_stack:
@@ -133,8 +137,7 @@ class Network:
         x = torch.linspace(-20, 20, 401, device=device)
         values = {activation.input: x}
         for node in activation.nodes:
-            inputs = [values.get(value, given) for value, given in zip(node.inputs, self._constants[node], strict=True)]  # type: ignore[arg-type]
-            values[node.outputs[0]] = OPERATORS[node.op_type](node, *inputs)
+            values[node.outputs[0]] = OPERATORS[node.op_type](node, *self._inputs(node, values))
         y = values[activation.output].flatten()
         return next((each for each in _FUSED_ACTIVATIONS if torch.allclose(each(x), y, rtol=0, atol=1e-5)), None)
 

@@ -47,8 +47,8 @@ def _padded(x: Tensor, pads: list[int], fill: float) -> tuple[Tensor, list[int]]
 def _conv(node: ir.Node, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     strides, dilations, pads = window_of(node, x.ndim - 2)
     x, padding = _padded(x, pads, 0)
-    convolve: Operator = getattr(functional, f"conv{x.ndim - 2}d")
-    return convolve(x, kernel, bias, strides, padding, dilations, attribute(node, "group", 1))  # type: ignore[no-any-return]
+    convolve: Callable[..., Tensor] = getattr(functional, f"conv{x.ndim - 2}d")
+    return convolve(x, kernel, bias, strides, padding, dilations, attribute(node, "group", 1))
 
 
 def _conv_transpose(node: ir.Node, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -20,7 +20,7 @@ from deploykit.passes.prune.recovery.teacher import Teacher
 from deploykit.passes.prune.student import Student
 
 # These are set by judgement. They trade the refit's time and memory against how much it fits the images' noise.
-_PIXELS = 96 * 256**2
+_PIXELS = 64 * 256**2
 _MOST_POSITIONS = 16384  # A layer is solved on at most this many of its output positions.
 _RIDGE = 1e-3  # This share of each input's energy pulls its weights towards those that the layer has.
 _RIDGE_PER_UNKNOWN = 0.05  # The share grows by this times the unknowns for each equation.

@@ -8,6 +8,7 @@ That is Taylor importance (Molchanov et al. 2019) with no need of labels.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -22,7 +23,9 @@ from deploykit.passes.prune.recovery.network import Network, TorchTensors
 from deploykit.passes.prune.recovery.teacher import Teacher
 
 _BATCHES = 8  # Set by judgement. More would steady the ranking, and each takes as long as two steps of distillation.
-RIDGE = 0.1
+# This share of each channel's variance is taken for noise. Several channels go in one round, and with no such ridge,
+# each of two equal ones would count on the other.
+_RIDGE = 0.1
 
 
 def measure_saliency(
@@ -39,8 +42,8 @@ def measure_saliency(
         projections = [(each * torch.randn(each.shape, generator=noise).to(each.device)).sum() for each in errors]
         (gradients,) = torch.autograd.grad(torch.stack(projections).sum(), values)
         totals += gradients.square().sum(0)
-    of_units, of_branches = totals.cpu().split([coupling.unit_count, len(branches)])
-    return Saliency(of_units.numpy(), dict(zip(branches, of_branches.tolist(), strict=True)))
+    of_units, of_branches = np.split(totals.cpu().numpy(), [coupling.unit_count])
+    return Saliency(of_units, dict(zip(branches, of_branches.tolist(), strict=True)))
 
 
 class _Gates:
@@ -82,11 +85,9 @@ def _centred(x: Tensor) -> Tensor:
 
 def _unpredictable(x: Tensor) -> Tensor:
     """Returns the part of each channel that a regression on the others cannot give. The refit makes up for the rest."""
-    if RIDGE > 100:
-        return _centred(x)
     channels_last = _centred(x).movedim(1, -1)
     rows = channels_last.reshape(-1, x.shape[1])
     covariance = rows.T @ rows
-    ridge = (RIDGE + x.shape[1] / len(rows)) * covariance.diagonal() + 1e-12
-    precision = torch.linalg.inv((covariance + ridge.diag()).double())
+    ridge = (_RIDGE + x.shape[1] / len(rows)) * covariance.diagonal() + 1e-12
+    precision: Tensor = torch.linalg.inv((covariance + ridge.diag()).double())
     return (channels_last @ (precision / precision.diagonal()).float()).movedim(-1, 1)
