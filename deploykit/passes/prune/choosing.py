@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.core.record import Array
-from deploykit.onnxkit.nodes import shape_of
-from deploykit.passes.prune.branches import Branch, find_branches, nodes_only_for
+from deploykit.onnxkit.nodes import operands, shape_of
 from deploykit.passes.prune.coupling import Coupling, Family
+from deploykit.passes.prune.cuts import Bypass, LayerCut, nodes_freed_by
 from deploykit.passes.prune.narrowing import Narrowing, nodes_around
 from deploykit.targets.costs import CostModel
 
@@ -21,7 +21,7 @@ class Saliency(NamedTuple):
     """The output error that removing each thing alone would add."""
 
     of_units: Array
-    of_branches: Mapping[Branch, float]
+    of_cuts: Mapping[LayerCut, float]
 
 
 class _Offer(NamedTuple):
@@ -35,16 +35,20 @@ class Chooser:
 
     def __init__(self, coupling: Coupling, saliency: Saliency, cost: CostModel) -> None:
         self.narrowing = Narrowing(coupling)
-        self.removed_branches: list[Branch] = []
+        self.cuts: list[LayerCut] = []
         self._families = coupling.families
         self._saliency = saliency
         self._cost = cost
         self._gone: set[ir.Node] = set()
+        self._beside_a_cut: set[ir.Node] = set()
 
-    def save(self, wanted: float) -> float:
-        """Chooses until `wanted` microseconds are saved or nothing is left to remove, and returns the saving."""
+    def save(self, wanted: float, useful: float = math.inf) -> float:
+        """Chooses until `wanted` microseconds are saved or nothing is left to remove, and returns the saving.
+
+        Any saving beyond `useful` counts for nothing, so that the last choice is not a needlessly large one.
+        """
         bidders = [partial(self._offer_channels, family) for family in self._families]
-        bidders += [partial(self._offer_branch, branch) for branch in self._saliency.of_branches]
+        bidders += [partial(self._offer_cut, cut) for cut in self._saliency.of_cuts]
         # One choice changes the others' savings a little, so an offer is made anew when it reaches the top.
         queue = [(0.0, index) for index in range(len(bidders))]
         saved = 0.0
@@ -53,7 +57,7 @@ class Chooser:
             offer = bidders[index]()
             if offer is None or offer.saving <= 0:
                 continue
-            price = offer.error / offer.saving
+            price = offer.error / min(offer.saving, useful - saved)
             if not queue or price <= queue[0][0]:
                 offer.accept()
                 saved += offer.saving
@@ -82,30 +86,20 @@ class Chooser:
         set_kept(True)
         return _Offer(float(errors[dropped].sum()), before - after, partial(set_kept, False))
 
-    def _offer_branch(self, branch: Branch) -> _Offer | None:
-        join = branch.join
-        # A branch's saliency was measured with the others of its join in place, so a join loses one in a round.
-        if join in self._gone or any(earlier.join is join for earlier in self.removed_branches):
+    def _offer_cut(self, cut: LayerCut) -> _Offer | None:
+        # A cut's saliency was measured with its neighbours in place, so they stay until the next round.
+        neighbourhood = {*cut.readers, *cut.reshaped_layers, *([cut.layer] if isinstance(cut, Bypass) else [])}
+        if not neighbourhood.isdisjoint(self._gone) or not neighbourhood.isdisjoint(self._beside_a_cut):
             return None
-        nodes = nodes_only_for(branch, self.removed_branches, self._gone)
-        join_goes_too = len(join.inputs) == 2
-        saving = self._cost([*nodes, join] if join_goes_too else nodes)
-        if join.op_type == "Concat":
-            share = shape_of(branch.operand)[1] / shape_of(join.outputs[0])[1]
-            saving += share * sum(map(self._cost.working_time, join.outputs[0].consumers()))
+        freed = nodes_freed_by(cut, self.cuts, self._gone)
+        saving = self._cost(freed)
+        for layer in cut.reshaped_layers:
+            share_left = cut.channels_left / shape_of(operands(layer)[0])[1]
+            saving += (1 - share_left) * self._cost.working_time(layer)
 
         def accept() -> None:
-            self.removed_branches.append(branch)
-            self._gone.update(nodes)
+            self.cuts.append(cut)
+            self._gone.update(node for node in freed if node not in cut.readers)
+            self._beside_a_cut.update(neighbourhood)
 
-        return _Offer(self._saliency.of_branches[branch], saving, accept)
-
-
-def greatest_speedup(graph: ir.Graph, cost: CostModel) -> float:
-    """Returns about the speedup from removing all that can be removed. It leaves the graph's shapes changed."""
-    time = cost(list(graph))
-    coupling = Coupling.of(graph)
-    # With the branches last, no channel's saving is counted a second time.
-    saliency = Saliency(np.zeros(coupling.unit_count), dict.fromkeys(find_branches(graph), 1))
-    saved = Chooser(coupling, saliency, cost).save(math.inf)
-    return time / max(time - saved, cost([next(iter(graph))]))
+        return _Offer(self._saliency.of_cuts[cut], saving, accept)

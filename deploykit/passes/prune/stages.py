@@ -19,7 +19,6 @@ from deploykit.data.probes import one_of_each_shape
 from deploykit.onnxkit.nodes import name_of, shape_of
 from deploykit.onnxkit.provenance import label
 from deploykit.onnxkit.work import multiply_adds
-from deploykit.passes.prune.choosing import greatest_speedup
 from deploykit.passes.prune.layers import is_layer
 from deploykit.passes.prune.results import PrunedModule, Pruning, PruningTiming
 from deploykit.passes.prune.student import Student
@@ -52,7 +51,7 @@ class Prune(Stage):
         assert job.speedup and job.images and job.images.distil, "the command refuses --speedup without images"
         feeds = one_of_each_shape(job.task.signature)
         unpruned = Student.unpruned(state.float_model, feeds[0])
-        self._require_within_reach(job.speedup, Student.unpruned(state.float_model, feeds[0]))
+        self._require_within_reach(job.speedup, state.float_model, feeds[0])
 
         imported("torch", "--speedup needs PyTorch. Export on a workstation, and copy the bundle to the device.")
         from deploykit.passes.prune.recovery.recipe import prune_and_recover
@@ -87,8 +86,9 @@ class Prune(Stage):
             remedy="The pruned model loses too much. Lower --speedup, or raise --effort.",
         )
 
-    def _require_within_reach(self, speedup: float, scratch: Student) -> None:
-        greatest = math.floor(100 * greatest_speedup(scratch.model.graph, self.job.cost)) / 100
+    def _require_within_reach(self, speedup: float, model: ir.Model, feeds: Tensors) -> None:
+        scratch = Student.unpruned(model, feeds)
+        greatest = math.floor(100 * scratch.greatest_speedup(self.job.cost, feeds)) / 100
         if speedup > greatest:
             raise DeploykitError(
                 f"--speedup {speedup:g} is out of reach. Removing all that can be removed would make this model "

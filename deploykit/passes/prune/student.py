@@ -1,5 +1,6 @@
 """The graph that is being pruned, with the record of which of the unpruned graph's channels it still has."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,11 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.core.record import Tensors
-from deploykit.onnxkit.nodes import name_of, shape_of
-from deploykit.passes.prune.branches import Branch, remove_branch
-from deploykit.passes.prune.layers import is_layer, standardize_layers
+from deploykit.onnxkit.nodes import name_of, operands, shape_of, sole_reader
+from deploykit.passes.prune.choosing import Chooser, Saliency
+from deploykit.passes.prune.coupling import Coupling
+from deploykit.passes.prune.cuts import LayerCut, find_cuts
+from deploykit.passes.prune.layers import is_dense, is_layer, standardize_layers
 from deploykit.passes.prune.narrowing import Narrowing
 from deploykit.passes.rewrite.simplify import tidied
+from deploykit.targets.costs import CostModel
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,34 @@ class Student:
         outputs = [node.outputs[0] for node in copy.graph if is_layer(node)]
         return cls(copy, {name_of(output): np.arange(shape_of(output)[1]) for output in outputs})
 
-    def without(self, narrowing: Narrowing, branches: Sequence[Branch], feeds: Tensors) -> "Student":
-        """Returns the student without these channels and branches. This one's graph is used up."""
+    def without(self, narrowing: Narrowing, cuts: Sequence[LayerCut], feeds: Tensors) -> "Student":
+        """Returns the student without these channels and layers. This one's graph is used up."""
         outputs = [node.outputs[0] for node in self.model.graph if is_layer(node)]
         channels = {output: self.channels[name_of(output)][narrowing.kept_channels(output)] for output in outputs}
         narrowing.apply()
-        for branch in branches:
-            remove_branch(branch)
+        for cut in cuts:
+            was_a_sum = cut.readers[0].op_type == "Add"
+            cut.apply()
+            if was_a_sum:
+                _stand_for_the_sum(cut.readers[0])
         model = tidied(self.model, feeds)
         remaining = {value.name for node in model.graph for value in node.outputs}
         return Student(model, {name_of(value): own for value, own in channels.items() if value.name in remaining})
+
+    def greatest_speedup(self, cost: CostModel, feeds: Tensors) -> float:
+        """Returns the speedup from removing all that one round can remove. This student's graph is used up."""
+        time = cost(list(self.model.graph))
+        coupling = Coupling.of(self.model.graph)
+        chooser = Chooser(
+            coupling, Saliency(np.zeros(coupling.unit_count), dict.fromkeys(find_cuts(self.model.graph), 1)), cost
+        )
+        chooser.save(math.inf)
+        return time / cost(list(self.without(chooser.narrowing, chooser.cuts, feeds).model.graph))
+
+
+def _stand_for_the_sum(former_add: ir.Node) -> None:
+    """Gives the one operand that is left the name of the sum, so that the refit solves its layer for the whole sum."""
+    (left,), total = operands(former_add), former_add.outputs[0]
+    layer = left.producer()
+    if layer is not None and is_dense(layer) and sole_reader(left):
+        left.name, total.name = total.name, left.name

@@ -40,7 +40,9 @@ def best_rows(x):
 def arithmetic(x):
     positive = x.abs() + 1
     chosen = torch.where((x > 0) & ~(x >= 1) | (x < -1) & (x <= 0), x.sin(), -x.cos())
-    return chosen + positive.log() * positive.sqrt().reciprocal() + x.exp().pow(2) - x.maximum(x.tanh()).minimum(positive)
+    return (
+        chosen + positive.log() * positive.sqrt().reciprocal() + x.exp().pow(2) - x.maximum(x.tanh()).minimum(positive)
+    )
 
 
 def reductions(x):
@@ -92,7 +94,8 @@ def stacked(tensors):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [*((name, {}) for name in GRAPHS), ("attention", {"batch": 2}), ("attention", {"dynamic": True})]
+    ("name", "options"),
+    [*((name, {}) for name in GRAPHS), ("attention", {"batch": 2}), ("attention", {"dynamic": True})],
 )
 def test_it_computes_what_onnx_runtime_does(name, options):
     network, model, feeds = network_of(GRAPHS[name](), **options)

@@ -11,9 +11,9 @@ from torch import nn
 from deploykit.data.probes import probe
 from deploykit.onnxkit.nodes import constant, shape_of
 from deploykit.onnxkit.session import Session
-from deploykit.passes.prune.branches import find_branches
 from deploykit.passes.prune.choosing import Chooser, Saliency
 from deploykit.passes.prune.coupling import Coupling
+from deploykit.passes.prune.cuts import Branch, find_cuts
 from deploykit.passes.prune.layers import BIAS, KERNEL, is_dense, is_layer, set_constant
 from deploykit.passes.prune.narrowing import Narrowing
 from deploykit.passes.prune.student import Student
@@ -82,7 +82,9 @@ def student_of(*modules, **options):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.sampled_from(list(BLOCKS)), min_size=2, max_size=6), st.sampled_from(list(HEADS)), st.integers(0, 99))
+@given(
+    st.lists(st.sampled_from(list(BLOCKS)), min_size=2, max_size=6), st.sampled_from(list(HEADS)), st.integers(0, 99)
+)
 def test_removing_dead_channels_changes_no_output(blocks, head, seed):
     torch.manual_seed(seed)
     student, feeds = student_of(conv(), *(BLOCKS[name]() for name in blocks), HEADS[head]())
@@ -117,7 +119,7 @@ def test_channels_are_followed_through_what_is_understood_and_nothing_else(name)
 @pytest.mark.parametrize(("block", "layers_lost"), [("residual", 2), ("concat", 1)])
 def test_removing_a_dead_branch_changes_no_output_and_takes_its_layers_along(block, layers_lost):
     student, feeds = student_of(BLOCKS[block](), HEADS["map"]())
-    branch = max(find_branches(student.model.graph), key=lambda branch: branch.join.inputs.index(branch.operand))
+    *_, branch = (cut for cut in find_cuts(student.model.graph) if isinstance(cut, Branch))
     last_layer = [node for node in student.model.graph if is_layer(node)][2]
     for position in (KERNEL, BIAS):
         set_constant(last_layer, position, np.zeros_like(constant(last_layer, position)))

@@ -12,16 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deploykit.onnxkit.nodes import name_of
 from deploykit.passes.prune.recovery.coordinates import LayerCoordinates
 from deploykit.passes.prune.recovery.images import Purpose
 from deploykit.passes.prune.recovery.network import Network, TorchTensors, Weights
-from deploykit.passes.prune.recovery.operators import OPERATORS
 from deploykit.passes.prune.recovery.teacher import Teacher
 from deploykit.passes.prune.student import Student
 
 # These were chosen from short runs on a detector, a classifier and a landmark model, by the error in their outputs.
-_RATE = 0.015  # It is multiplied by the relative error of the feature maps, since a close student needs small steps.
+_RATE = 0.03  # It is multiplied by the relative error of the feature maps, since a close student needs small steps.
 _FEATURE_WEIGHT = 4  # The feature maps' loss starts at this many times that of the outputs.
 # The rest are set by judgement.
 _WARM_UP_STEPS = 20
@@ -52,17 +50,25 @@ class Distillation:
 
         feeds = teacher.images.batch(Purpose.STATISTICS, 0, _BATCHES_FOR_STATISTICS * teacher.batch_size)
         with torch.no_grad():
-            network(feeds, hook=self._measure_layer)
+            self._measure_layers(feeds)
             self._first_losses = self._losses(feeds) + _TINY
         self._rate = _RATE * float(self._first_losses[1].sqrt())
         self._parameters = [each for layer in self._coordinates.values() for each in layer.parameters]
         self._optimizer = torch.optim.Adam(self._parameters, betas=_BETAS, eps=_TINY, fused=True)
 
-    def _measure_layer(self, node: ir.Node, inputs: list[Any]) -> None:
-        if (name := name_of(node.outputs[0])) in self._network.layers:
-            outputs = OPERATORS[node.op_type](node, *inputs)
-            self._coordinates[name] = LayerCoordinates(node, self._network.weights[name], inputs[0], outputs)
-            self._variances[name] = outputs.var() + _TINY
+    def _measure_layers(self, feeds: TorchTensors) -> None:
+        network = self._network
+        latest_inputs: list[Any] = []
+
+        def note_inputs(_: ir.Node, inputs: list[Any]) -> None:
+            latest_inputs[:] = inputs
+
+        def measure(name: str, output: Tensor) -> None:
+            if layer := network.layers.get(name):
+                self._coordinates[name] = LayerCoordinates(layer, network.weights[name], latest_inputs[0], output)
+                self._variances[name] = output.var() + _TINY
+
+        network(feeds, hook=note_inputs, watch=measure)
 
     def weights(self) -> dict[str, Weights]:
         return {name: layer.weights() for name, layer in self._coordinates.items()}

@@ -66,8 +66,9 @@ class Network:
         weights: Mapping[str, Weights] | None = None,
         choices: TorchTensors | None = None,
         hook: Hook | None = None,
+        watch: Callable[[str, Tensor], None] | None = None,
     ) -> TorchTensors:
-        """Returns the graph's outputs, and the inner tensors in `taps`."""
+        """Returns the graph's outputs, and the inner tensors in `taps`. `watch` sees each node's first output."""
         weights = weights or self.weights
         copies = self.copies_in(feeds)
         values = {value: feeds[name_of(value)] for value in self._graph.inputs}
@@ -84,6 +85,8 @@ class Network:
             else:
                 results = self._run(step, inputs, copies)
             values.update(zip(step.outputs, results, strict=False))
+            if watch:
+                watch(name_of(step.outputs[0]), results[0])
             for value in operands(node):
                 if self._last_reader[value] is node and value.name not in taps and not value.is_graph_output():
                     values.pop(value, None)

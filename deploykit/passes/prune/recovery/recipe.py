@@ -11,9 +11,9 @@ import torch
 
 from deploykit.core.record import Tensors
 from deploykit.onnxkit import files
-from deploykit.passes.prune.branches import find_branches
 from deploykit.passes.prune.choosing import Chooser
 from deploykit.passes.prune.coupling import Coupling
+from deploykit.passes.prune.cuts import find_cuts
 from deploykit.passes.prune.recovery.checkpoints import Checkpoints
 from deploykit.passes.prune.recovery.distillation import Distillation, steady_steps
 from deploykit.passes.prune.recovery.images import TrainingImages
@@ -42,6 +42,13 @@ class Recovered(NamedTuple):
     steps_reused: int
     distillation_helped: bool
     device: str
+
+
+class _Goal(NamedTuple):
+    """The microseconds that the student may take after this round, and after the last."""
+
+    of_round: float
+    of_job: float
 
 
 @torch.inference_mode(False)  # A caller of the Python API may have turned gradients off.
@@ -74,11 +81,12 @@ def _prune(
     count = max(math.ceil(math.log(job.speedup, _SPEEDUP_OF_A_ROUND)), _FEWEST_ROUNDS)
 
     for number in job.progress.track(range(len(rounds), count), "Pruning", count - len(rounds)):
-        allowed_time = exact_time / job.speedup ** ((number + 1) / count)
-        # The saving of a branch is known only roughly beforehand, so the last round may need a second try.
-        while (excess := job.cost(list(student.model.graph)) - allowed_time) > 0:
-            student, saving = _one_round(teacher, student, excess, job.cost, example, number)
-            if not saving or number + 1 < count:
+        is_last = number + 1 == count
+        goal = _Goal(of_round=exact_time / job.speedup ** ((number + 1) / count), of_job=exact_time / job.speedup)
+        # The saving of a cut is known only roughly beforehand, so the last round may need a second try.
+        while job.cost(list(student.model.graph)) > goal.of_round:
+            student, saving = _one_round(teacher, student, goal, job.cost, example, number)
+            if not saving or not is_last:
                 break
         speedup = exact_time / job.cost(list(student.model.graph))
         rounds.append(PruningRound(speedup=speedup, error=teacher.error_of(teacher.network_of(student))))
@@ -93,15 +101,16 @@ def _prune(
 
 
 def _one_round(
-    teacher: Teacher, student: Student, wanted: float, cost: CostModel, example: Tensors, number: int
+    teacher: Teacher, student: Student, goal: _Goal, cost: CostModel, example: Tensors, number: int
 ) -> tuple[Student, float]:
-    """Returns the student with about `wanted` microseconds pruned away and its layers refitted, and the saving."""
+    """Returns the student pruned to about the round's goal and with its layers refitted, and the time saved."""
+    time_now = cost(list(student.model.graph))
     coupling = Coupling.of(student.model.graph)
-    branches = list(find_branches(student.model.graph))
-    saliency = measure_saliency(teacher, teacher.network_of(student), coupling, branches, number)
+    cuts = list(find_cuts(student.model.graph))
+    saliency = measure_saliency(teacher, teacher.network_of(student), coupling, cuts, number)
     chooser = Chooser(coupling, saliency, cost)
-    saving = chooser.save(wanted)
-    student = student.without(chooser.narrowing, chooser.removed_branches, example)
+    saving = chooser.save(wanted=time_now - goal.of_round, useful=time_now - goal.of_job)
+    student = student.without(chooser.narrowing, chooser.cuts, example)
     network = teacher.network_of(student)
     refit(teacher, student, network, number)
     network.store_weights()

@@ -36,15 +36,13 @@ def refit(teacher: Teacher, student: Student, network: Network, round_number: in
     positions: dict[str, tuple[Tensor, ...]] = {}
     targets: dict[str, Tensor] = {}
 
-    def sample_target(node: ir.Node, inputs: list[Any]) -> None:
-        if (name := name_of(node.outputs[0])) in dense_layers:
-            x, kernel, bias = inputs
-            windows = _windows(node, x, kernel)
-            grid = windows.shape[: x.ndim - 1]
+    def sample_target(name: str, output: Tensor) -> None:
+        if name in dense_layers:
+            channels_last = output.movedim(1, -1)
+            grid = channels_last.shape[:-1]
             chosen = torch.randperm(math.prod(grid), generator=draws)[:_MOST_POSITIONS].sort().values
-            positions[name] = torch.unravel_index(chosen.to(x.device), grid)
-            kept = student.channels[name]
-            targets[name] = functional.linear(windows[positions[name]].flatten(1), _as_rows(kernel[kept]), bias[kept])
+            positions[name] = torch.unravel_index(chosen.to(output.device), grid)
+            targets[name] = channels_last[positions[name]][:, student.channels[name]]
 
     def solve_layer(node: ir.Node, inputs: list[Any]) -> None:
         if (name := name_of(node.outputs[0])) in dense_layers:
@@ -53,7 +51,7 @@ def refit(teacher: Teacher, student: Student, network: Network, round_number: in
             network.weights[name] = _solved(patches, targets.pop(name), Weights(kernel, bias))
             inputs[1:] = network.weights[name]
 
-    teacher.network(feeds, hook=sample_target)
+    teacher.network(feeds, watch=sample_target)
     network(feeds, hook=solve_layer)
 
 
