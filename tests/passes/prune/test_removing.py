@@ -1,5 +1,7 @@
 """Removing what is dead changes no output, on graphs that are generated from the blocks that couple channels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -147,3 +149,29 @@ def test_the_least_salient_channels_go_down_to_a_multiple_that_the_target_likes(
     assert before - cost(list(pruned.model.graph)) == pytest.approx(saving)
     assert [len(channels) for channels in pruned.channels.values()] == [WIDTH, kept, 64, 5]
     assert pruned.channels[wide.name].tolist() == list(range(75 - kept, 75))
+
+
+def test_a_bypass_connects_the_readers_to_the_layers_input():
+    student, feeds = student_of(conv(outputs=24), conv(24, 8, 3), nn.Softmax(1))
+    bypass = next(cut for cut in find_cuts(student.model.graph) if shape_of(cut.lost)[1] == 24)
+    pruned = student.without(Narrowing(Coupling.of(student.model.graph)), [bypass], feeds)
+    kernels = [constant(node, KERNEL).shape for node in pruned.model.graph if is_layer(node)]
+    assert kernels == [(WIDTH, 3, 1, 1), (8, WIDTH, 3, 3)]
+    assert [each.shape for each in Session(pruned.model)(feeds).values()] == [(1, 8, 8, 8)]
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(list(BLOCKS)), min_size=3, max_size=8), st.integers(0, 99))
+def test_any_choice_of_channels_and_cuts_leaves_a_graph_that_runs(blocks, seed):
+    student, feeds = student_of(*(BLOCKS[name]() for name in blocks), HEADS["map"]())
+    wanted, rng = Session(student.model)(feeds), np.random.default_rng(seed)
+    cost = replace(TARGETS["jetpack6"].cost, alignment=2)
+    for _ in range(2):
+        graph = student.model.graph
+        coupling = Coupling.of(graph)
+        saliency = Saliency(rng.random(coupling.unit_count), {cut: 100 * rng.random() for cut in find_cuts(graph)})
+        chooser = Chooser(coupling, saliency, cost)
+        chooser.save(cost(list(graph)) / 3)
+        student = student.without(chooser.narrowing, chooser.cuts, feeds)
+    got = Session(student.model)(feeds)
+    assert {name: each.shape for name, each in got.items()} == {name: each.shape for name, each in wanted.items()}
