@@ -22,7 +22,7 @@ OURS = "deploykit"
 RUNTIMES = ("onnxruntime", "openvino", "ncnn", *["tensorrt"] * library.is_installed())
 # ModelOpt replaces onnxruntime with the GPU build, so it has an environment of its own.
 MODELOPT = ROOT / ".venv-modelopt" / "bin" / "python"
-_IN_A_BUNDLE = {"openvino": "model_openvino_model", "ncnn": "model_ncnn_model"}
+IN_A_BUNDLE = {"openvino": "model_openvino_model", "ncnn": "model_ncnn_model"}
 _CALIBRATION_VALUES, _MOST_IMAGES = 4e7, 128
 
 
@@ -39,7 +39,7 @@ class Entry:
 def ours(model, runtime, precision):
     name = f"{model.name}.{runtime}.{precision}"
     run = export(name, *model.source, *model.data, "--target", runtime, "--precision", precision, timed=True)
-    return Entry(OURS, "", runtime, precision, WORK / name / _IN_A_BUNDLE.get(runtime, "model.onnx"), run)
+    return Entry(OURS, "", runtime, precision, WORK / name / IN_A_BUNDLE.get(runtime, "model.onnx"), run)
 
 
 def reference(model):

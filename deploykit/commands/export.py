@@ -141,7 +141,7 @@ def _result(loaded: LoadedModel, job: Job, outcome: Outcome, folder: Path) -> Ex
         precision=precision,
         float_precision=state.plan.float_precision,
         rewrites=state.rewrites,
-        pruning=with_advice(state.pruning, outcome.judgement.exported) if state.pruning else None,
+        pruning=with_advice(state.pruning, outcome.judgement.exported.checks) if state.pruning else None,
         before=size_of(loaded.source.traced_model.graph),
         after=size_of(state.float_model.graph).model_copy(update={"weight_bytes": weight_bytes}),
         int8_share=audit.int8_share(graph),

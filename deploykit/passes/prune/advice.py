@@ -1,11 +1,12 @@
 """Says what speedup or effort would probably pass, after the gate has refused a pruned model."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
+from deploykit.core.checks import Check
 from deploykit.core.errors import counted
-from deploykit.gate.comparison import TaskComparison
 from deploykit.passes.prune.results import Pruning
 
 # These are set by judgement.
@@ -15,9 +16,9 @@ _CURABLE_BY_EFFORT = 1.5  # More distillation rarely cuts the error by a larger 
 _MORE_EFFORT = 4
 
 
-def with_advice(pruning: Pruning, judged: TaskComparison) -> Pruning:
-    """Returns the record with its advice, if the model failed by how much it lost."""
-    excess = _excess_error(judged)
+def with_advice(pruning: Pruning, checks: Iterable[Check]) -> Pruning:
+    """Returns the record with its advice, if these checks of the exported model failed by how much it lost."""
+    excess = _excess_error(checks)
     if excess is None:
         return pruning
     speedup = _speedup_with(pruning, _MARGIN / excess)
@@ -32,13 +33,13 @@ def with_advice(pruning: Pruning, judged: TaskComparison) -> Pruning:
     return pruning.model_copy(update={"advice": advice})
 
 
-def _excess_error(judged: TaskComparison) -> float | None:
+def _excess_error(checks: Iterable[Check]) -> float | None:
     """Returns how many times too large the squared output error is, or None if no failure comes from its size.
 
     A score falls about in proportion to that error, and a measure of agreement grows with its root.
     """
     excesses = []
-    for check in judged.checks:
+    for check in checks:
         if not check.passed and check.compared and check.limit > 0:
             is_of_score = check.id.endswith("loss")
             excesses.append((check.value / check.limit) ** (1 if is_of_score else 2))

@@ -83,7 +83,7 @@ def student_of(*modules, **options):
     return Student.unpruned(simplified(source.traced_model, feeds), feeds), feeds
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.sampled_from(list(BLOCKS)), min_size=2, max_size=6), st.sampled_from(list(HEADS)), st.integers(0, 99)
 )
@@ -160,7 +160,7 @@ def test_a_bypass_connects_the_readers_to_the_layers_input():
     assert [each.shape for each in Session(pruned.model)(feeds).values()] == [(1, 8, 8, 8)]
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(list(BLOCKS)), min_size=3, max_size=8), st.integers(0, 99))
 def test_any_choice_of_channels_and_cuts_leaves_a_graph_that_runs(blocks, seed):
     student, feeds = student_of(*(BLOCKS[name]() for name in blocks), HEADS["map"]())

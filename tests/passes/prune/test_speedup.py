@@ -1,5 +1,6 @@
 """`--speedup` from end to end: on the demo, and on a small classifier that is quick to prune again and again."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -16,11 +17,14 @@ from torch import nn
 
 import deploykit
 from deploykit.bundle.reading import Bundle
+from deploykit.core.checks import Check
 from deploykit.core.errors import DeploykitError
 from deploykit.data import sampling
 from deploykit.onnxkit import files
+from deploykit.passes.prune.advice import with_advice
 from deploykit.passes.prune.recovery import recipe
 from deploykit.passes.prune.recovery.distillation import Distillation
+from deploykit.passes.prune.results import Pruning, PruningRound
 from deploykit.targets.onnxruntime.target import OnnxRuntime
 
 SIZE, CLASSES = 8, 3
@@ -45,7 +49,7 @@ def picture(label, rng):
 
 
 @pytest.fixture(scope="module")
-def classifier(tmp_path_factory):
+def trained_classifier(tmp_path_factory):
     """The arguments that export a trained classifier, which is much wider than its task needs."""
     root, rng = tmp_path_factory.mktemp("classifier"), np.random.default_rng(0)
     for split in ("train", "val"):
@@ -72,9 +76,19 @@ def classifier(tmp_path_factory):
     return {"model": checkpoint, "data": root / "data", "mean": 0.5, "std": 0.1, "resize": "stretch"}
 
 
-@pytest.fixture(autouse=True)
-def _short_timing(monkeypatch):
+@pytest.fixture
+def quickly(monkeypatch):
+    """A tiny model needs fewer images than a real one."""
     monkeypatch.setattr("deploykit.passes.prune.stages._TIMING_SECONDS", 0)
+    monkeypatch.setattr("deploykit.passes.prune.recovery.saliency._BATCHES", 2)
+    monkeypatch.setattr("deploykit.passes.prune.recovery.teacher._MEASURING_BATCHES", 2)
+    monkeypatch.setattr("deploykit.passes.prune.recovery.teacher._BATCH_PIXELS", 12 * SIZE**2)
+    monkeypatch.setattr("deploykit.passes.prune.recovery.refit._PIXELS", 96 * SIZE**2)
+
+
+@pytest.fixture
+def classifier(trained_classifier, quickly):
+    return trained_classifier
 
 
 def export(classifier, **options):
@@ -142,7 +156,7 @@ def test_a_miss_exits_1_keeps_the_earlier_bundle_and_says_what_would_fit(classif
     # With no refit, the layers that read a bypassed one keep their kernels of zeros.
     monkeypatch.setattr(recipe, "refit", lambda *_: None)
     words = [word for name, value in classifier.items() if name != "model" for word in (f"--{name}", value)]
-    outcome = run("export", classifier["model"], *words, "--target", "onnxruntime", "--speedup", 3, "--effort", 0)
+    outcome = run("export", classifier["model"], *words, "--target", "onnxruntime", "--speedup", 2, "--effort", 0)
     assert outcome.exit_code == 1
     assert "the loss of top-1" in outcome.stdout
     assert "would probably pass" in outcome.stdout or "No speedup is likely to pass" in outcome.stdout
@@ -174,6 +188,39 @@ def test_an_interrupted_or_longer_run_goes_on_and_ends_as_a_fresh_one_does(class
     assert model_of(resumed) == model_of(fresh)
     in_int8 = export(classifier, effort=0.04, seed=1, precision="int8")
     assert in_int8.pruning.steps_reused == in_int8.pruning.steps
+
+
+def test_landmarks_without_labels_are_judged_by_their_drift(classifier):
+    model = torch.load(classifier["model"], weights_only=False)["model"]
+    model[-1] = nn.Linear(48, 10)
+    model[-1].bias.data = torch.rand(10)
+    faces = classifier | {"model": model, "imgsz": SIZE, "task": "landmarks", "effort": 0}
+    faces["data"] = Path(shutil.copytree(classifier["data"] / "train" / "0", "faces"))
+
+    model[-1].weight.data *= 1e-3
+    parity = export(faces).parity
+    assert (parity.passed, parity.evidence) == (True, "agreement")
+    model[-1].weight.data *= 1e3  # Now the points hang on the channels that are lost.
+    assert "model.mean_drift" in failed_ids(export(faces, speedup=2))
+
+
+@pytest.mark.parametrize(
+    ("check", "times_the_limit", "advice"),
+    [
+        ("model.loss", 1.4, r"--speedup 1.75 would probably pass. --effort 4 may be enough for --speedup 2,"),
+        ("model.loss", 2.8, r"--speedup 1.5 would probably pass. It has"),
+        ("model.mean_drift", 2.8, r"--speedup 1.2 would"),
+        ("model.loss", 100, r"No speedup is likely to pass"),
+        ("model.loss", 0.9, r"$"),
+    ],
+)
+def test_the_advice_follows_the_errors_of_the_rounds(check, times_the_limit, advice):
+    rounds = [
+        PruningRound(speedup=speedup, error=error) for speedup, error in ((1.25, 0.8), (1.5, 2), (1.75, 4), (2, 8))
+    ]
+    pruning = Pruning.model_construct(speedup=2, effort=1, rounds=rounds, images=100, advice="")
+    checks = [Check(id=check, subject="", name="", value=times_the_limit, limit=1, compared=1, remedy="")]
+    assert re.match(advice, with_advice(pruning, checks).advice)
 
 
 def test_ctrl_c_ends_with_a_message(monkeypatch):
