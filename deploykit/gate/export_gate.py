@@ -26,9 +26,7 @@ from deploykit.targets import runtimes
 from deploykit.targets.base import ConvertedFiles, Target
 from deploykit.tasks.base import Task
 
-_LOWERING_DIFFERS = (
-    "The pruning is not at fault, but the precision or the runtime. Try another --precision or --target."
-)
+_LOWERING_DIFFERS = "The precision or the runtime is at fault. Try another --precision or --target."
 
 
 class StageGraph(NamedTuple):

@@ -29,7 +29,7 @@ from deploykit.targets.costs import CostModel
 logger = logging.getLogger(__name__)
 
 # These are set by judgement, so that a nano detector takes minutes on two cores.
-STEPS = 600  # This is the length of the distillation at --effort 1.
+_STEPS = 600  # This is the length of the distillation at --effort 1.
 _SPEEDUP_OF_A_ROUND = 1.13  # A saliency holds only for small changes, so it is measured again after each.
 _FEWEST_ROUNDS = 3
 _SECONDS_BETWEEN_CHECKPOINTS = 20
@@ -64,7 +64,7 @@ def prune_and_recover(unpruned: Student, job: Job, example: Tensors) -> Recovere
         checkpoints = Checkpoints([files.to_bytes(unpruned.model), repr((settings, machinery)).encode()])
 
     student, rounds = _prune(teacher, unpruned, job, example, checkpoints)
-    steps = round(STEPS * job.effort)
+    steps = round(_STEPS * job.effort)
     steps_reused, helped = _distil(teacher, student, steps, job, checkpoints) if steps else (0, False)
     return Recovered(student, tuple(rounds), steps, steps_reused, helped, "GPU" if has_gpu else "CPU")
 
@@ -89,14 +89,13 @@ def _prune(
             if not saving or not is_last:
                 break
         speedup = exact_time / job.cost(list(student.model.graph))
-        rounds.append(PruningRound(speedup=speedup, error=teacher.error_of(teacher.network_of(student))))
-        logger.info(
-            "Round %d has pruned to %.2f times the speed, with an error of %.3g.", number + 1, speedup, rounds[-1].error
-        )
-        checkpoints.save("pruned", packed := _packed(student, rounds))
-        student, rounds = _unpacked(
-            packed, example
-        )  # A run that is taken up here then goes on from the very same graph.
+        error = teacher.error_of(teacher.network_of(student))
+        rounds.append(PruningRound(speedup=speedup, error=error))
+        logger.info("Round %d has reached %.2f times the speed, with an error of %.3g.", number + 1, speedup, error)
+        packed = _packed(student, rounds)
+        checkpoints.save("pruned", packed)
+        # This run goes on from what it has saved, so that one which is taken up here has the very same graph.
+        student, rounds = _unpacked(packed, example)
     return student, rounds
 
 
