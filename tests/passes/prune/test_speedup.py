@@ -92,7 +92,8 @@ def classifier(trained_classifier, quickly):
 
 
 def export(classifier, **options):
-    return deploykit.export(**{"speedup": 1.3, "effort": 0.02, "target": "onnxruntime"} | classifier | options)
+    usual = {"speedup": 1.3, "effort": 0.02, "target": "onnxruntime", "max_drop": 5}  # One image is 2.2 points.
+    return deploykit.export(**usual | classifier | options)
 
 
 def model_of(result):
@@ -137,13 +138,13 @@ def test_a_fault_that_is_smaller_than_the_pruning_is_still_caught(classifier, mo
     "options", [{"precision": "int8"}, {"target": "ncnn", "precision": "fp16"}, {"raw_input": True}]
 )
 def test_it_composes_with_other_options(classifier, options):
-    result = export(classifier, max_drop=3, **options)
+    result = export(classifier, **options)
     assert result.passed
     assert deploykit.check(result.folder, data=classifier["data"]).passed
 
 
 def test_a_device_gets_an_estimate_and_builds_the_pruned_engine(classifier, monkeypatch):
-    outcome = export(classifier, target="jetpack6", speedup=1.1, max_drop=3)
+    outcome = export(classifier, target="jetpack6", speedup=1.1)
     assert (outcome.passed, outcome.pruning.timing) == (True, None)
     install(monkeypatch, "10.3.0")
     assert deploykit.build(outcome.folder, data=classifier["data"]).verdict == "verified on the device"
@@ -194,7 +195,7 @@ def test_landmarks_without_labels_are_judged_by_their_drift(classifier):
     model = torch.load(classifier["model"], weights_only=False)["model"]
     model[-1] = nn.Linear(48, 10)
     model[-1].bias.data = torch.rand(10)
-    faces = classifier | {"model": model, "imgsz": SIZE, "task": "landmarks", "effort": 0}
+    faces = classifier | {"model": model, "imgsz": SIZE, "task": "landmarks", "max_drop": None, "effort": 0}
     faces["data"] = Path(shutil.copytree(classifier["data"] / "train" / "0", "faces"))
 
     model[-1].weight.data *= 1e-3
