@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+# Set by judgement. Other programs only ever slow a run down, so a fast run is the truest.
+UNDISTURBED_PERCENTILE = 20
 
 
 def seconds_taken(job: Callable[..., object], *arguments: object) -> float:

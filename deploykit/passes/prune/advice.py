@@ -29,7 +29,8 @@ def with_advice(pruning: Pruning, checks: Iterable[Check]) -> Pruning:
     if excess <= _CURABLE_BY_EFFORT:
         effort = max(_MORE_EFFORT * pruning.effort, 1)
         advice += f" --effort {effort:g} may be enough for --speedup {pruning.speedup:g}, and reuses this run's work."
-    advice += f" It has learned from {counted(pruning.images, 'image')}. More help, even with no labels: see --calib."
+    advice += f" It has learned from {counted(pruning.images, 'image')}."
+    advice += " More images would help. Name them with --calib; they need no labels."
     return pruning.model_copy(update={"advice": advice})
 
 

@@ -14,7 +14,7 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.optional import imported
 from deploykit.core.plan import Plan
 from deploykit.core.record import Tensors
-from deploykit.core.timing import seconds_taken, take_turns
+from deploykit.core.timing import UNDISTURBED_PERCENTILE, seconds_taken, take_turns
 from deploykit.data.probes import one_of_each_shape
 from deploykit.onnxkit.nodes import name_of, shape_of
 from deploykit.onnxkit.provenance import label
@@ -31,7 +31,6 @@ from deploykit.targets import runtimes
 # These are set by judgement. They trade the length of the timing against its noise.
 _TIMING_SECONDS = 2
 _FEWEST_TIMED_RUNS = 10
-_PERCENTILE = 20  # Other programs only ever slow a run down, so a fast run is the truest.
 
 
 class Prune(Stage):
@@ -105,7 +104,7 @@ class Prune(Stage):
             )
             measurements = [partial(seconds_taken, load(model, threads=1), feeds) for model in (exact, pruned)]
             seconds = take_turns(measurements, seconds=_TIMING_SECONDS, fewest=_FEWEST_TIMED_RUNS)
-        before, after = (1e3 * np.percentile(seconds, _PERCENTILE, axis=1)).tolist()
+        before, after = (1e3 * np.percentile(seconds, UNDISTURBED_PERCENTILE, axis=1)).tolist()
         return PruningTiming(precision=precision, before=before, after=after)
 
 

@@ -11,17 +11,16 @@ from deploykit.core.plan import Plan
 from deploykit.core.record import Tensors
 from deploykit.core.runtime import Runtime
 from deploykit.core.signature import TensorSpec
-from deploykit.core.timing import seconds_taken, take_turns
+from deploykit.core.timing import UNDISTURBED_PERCENTILE, seconds_taken, take_turns
 from deploykit.onnxkit.nodes import fixed_sizes, name_of, shape_of
 from deploykit.passes.rewrite.results import Timing
 from deploykit.targets import runtimes
 from deploykit.targets.base import Target
 
-# These four are set by judgement. They trade the length of the search against its noise.
+# These three are set by judgement. They trade the length of the search against its noise.
 _SECONDS = 0.02
 _FEWEST_RUNS = 15
 _NOISE = 0.05  # A smaller difference than this share is not believed.
-_PERCENTILE = 20  # Other programs only ever slow a run down, so a fast run is the truest.
 
 
 def require_tunable(target: Target) -> None:
@@ -42,7 +41,7 @@ class RuntimeTimer:
     def __call__(self, what: str, before: ir.Model, after: ir.Model, /) -> float | None:
         measurements = [partial(seconds_taken, self._load(model), _random_feeds(model)) for model in (before, after)]
         seconds = take_turns(measurements, seconds=_SECONDS, fewest=_FEWEST_RUNS)
-        old, new = (1e6 * np.percentile(seconds, _PERCENTILE, axis=1)).tolist()
+        old, new = (1e6 * np.percentile(seconds, UNDISTURBED_PERCENTILE, axis=1)).tolist()
         self.timings.append(Timing(what=what, before=old, after=new, faster=new < old * (1 - _NOISE)))
         return float(old - new) if abs(old - new) > _NOISE * old else None
 

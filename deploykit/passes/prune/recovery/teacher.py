@@ -66,7 +66,7 @@ class Teacher:
         return Lesson(feeds, wanted, {name: wanted[name] for name in self.network.choices})
 
     def output_loss(self, lesson: Lesson, got: TorchTensors) -> Tensor:
-        """Returns the task's loss for each image."""
+        """Returns the task's loss, as a mean over the batch's images."""
         errors = self.task.distillation_errors(lesson.wanted, got)
         return torch.stack([each.square().sum() for each in errors]).sum() / len(next(iter(lesson.feeds.values())))
 
