@@ -2,6 +2,7 @@
 
 import shutil
 import statistics
+from itertools import takewhile
 from pathlib import Path
 
 import cv2
@@ -27,9 +28,10 @@ from benchmarks.int8 import strongly_typed
 from benchmarks.measuring import milliseconds, runner
 from deploykit.bundle.reading import Bundle
 
-SPEEDUPS = {"onnxruntime": 2, "openvino": 2.6, "ncnn": 2.6}
-SHORT_EFFORT = 0.25  # The sweeps use it, to keep them to an hour.
-STEPS_OF_SPEEDUP = (1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 1.8, 2.2, 2.6, 3)
+SPEEDUPS = {"onnxruntime": 2, "openvino": 2.2, "ncnn": 2.2}
+STEPS_OF_SPEEDUP = (1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 1.8, 2.2, 2.6, 3, 3.5, 4)
+# Where each model's search starts, and its effort. The two that have much to spare get less, which saves half an hour.
+SEARCHES = {YOLO13: (3, 0.25), FASTERNET: (2.6, 0.25), MOBILEONE: (1.2, 1), PFLD: (1.2, 1)}
 
 
 def pruned(model, target, speedup, *options):
@@ -106,15 +108,24 @@ def _tensorrt():
 
 
 def _largest_that_passes(model):
-    """Bisects the steps, which takes every speedup below one that passes to pass too."""
-    candidates, largest = list(STEPS_OF_SPEEDUP), 1
-    while candidates:
-        middle = len(candidates) // 2
-        if pruned(model, "onnxruntime", candidates[middle], "--effort", SHORT_EFFORT).code == 0:
-            largest, candidates = candidates[middle], candidates[middle + 1 :]
-        else:
-            candidates = candidates[:middle]
-    return largest
+    """Steps up while it passes, or down until it does."""
+    start, effort = SEARCHES[model]
+
+    def passes(speedup):
+        return pruned(model, "onnxruntime", speedup, "--effort", effort).code == 0
+
+    if passes(start):
+        largest = max(takewhile(passes, (step for step in STEPS_OF_SPEEDUP if step >= start)))
+    else:
+        largest = next(filter(passes, (step for step in reversed(STEPS_OF_SPEEDUP) if step < start)), 1)
+    record(f"{model.name}: the largest speedup that passes", largest, at_least=1.3)
+
+
+def _with_little_to_spare():
+    run = pruned(YOLO5, "onnxruntime", 1.3, "--effort", 0.25)
+    is_advised = run.code == 1 and bool(run.result["pruning"]["advice"])
+    record("yolov5n --speedup 1.3 passes, or exits 1 with advice", run.code == 0 or is_advised, at_least=1)
+    record("  peak GB", run.gigabytes)
 
 
 def measure():
@@ -122,6 +133,6 @@ def measure():
     _each_runtime(256)
     _each_runtime(640)
     _tensorrt()
-    for model in (YOLO13, PFLD, MOBILEONE, FASTERNET, YOLO5):
-        least = None if model is YOLO5 else 1.3
-        record(f"{model.name}: the largest speedup that passes", _largest_that_passes(model), at_least=least)
+    for model in SEARCHES:
+        _largest_that_passes(model)
+    _with_little_to_spare()

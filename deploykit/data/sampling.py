@@ -16,7 +16,7 @@ from deploykit.data.yolo_labels import classes_in
 # These are all set by judgement.
 CALIBRATION_IMAGES = 192  # More would steady the ranges, but each one lengthens the calibration.
 SEARCH_IMAGES = 128  # More would steady the search, but every plan that it tries is run on them.
-_DISTILLATION_IMAGES = 10_000  # A run of the default length sees about as many. The manifest lists each one.
+_DISTILLATION_IMAGES = 10_000  # More would help only a long run, and the manifest lists each one.
 # The classes are balanced within this many times the images drawn, however huge the dataset.
 _LABELS_READ_PER_IMAGE = 4
 _IMAGES_OF_EACH_CLASS = 10  # This is enough for the gate to tell that a class is lost, even among thousands.

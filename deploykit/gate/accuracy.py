@@ -21,6 +21,8 @@ _RESAMPLES = 400
 _LOW_PERCENTILE = 2.5
 _HIGH_PERCENTILE = 97.5
 
+LOSS_CHECKS = ("loss", "class_loss")  # The ids of the checks that hold a score to the budget.
+
 _WRONG_MODEL = "Check --code and the preprocessing. If this score is right, give a --min-score that it meets."
 
 

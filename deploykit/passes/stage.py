@@ -50,6 +50,10 @@ class Job:
     def cost(self) -> CostModel:
         return self.target.cost.with_fp16_pconv() if self.quantization.fp16_pconv else self.target.cost
 
+    @property
+    def pruning_cost(self) -> CostModel:
+        return self.target.pruning_cost or self.cost
+
 
 @dataclass(frozen=True, kw_only=True)
 class State:

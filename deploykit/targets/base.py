@@ -69,6 +69,7 @@ class Target(ABC):
     dialect: Dialect  # How its graphs state their float precision. A target without FP16 has `Dialect.PLAIN`.
     precisions: tuple[Precision, ...]  # The default comes first.
     cost: CostModel
+    pruning_cost: CostModel | None = None  # What `--speedup` goes by, if `cost` would promise too much.
     opset: int = 17
     operators: frozenset[str] | None = None  # The operators that it runs. None stands for every standard one.
     knows_its_operators: bool = True  # If not, it shows what it lacks only when it converts a graph.

@@ -7,6 +7,7 @@ import numpy as np
 
 from deploykit.core.checks import Check
 from deploykit.core.errors import counted
+from deploykit.gate.accuracy import LOSS_CHECKS
 from deploykit.passes.prune.results import Pruning
 
 # These are set by judgement.
@@ -42,7 +43,7 @@ def _excess_error(checks: Iterable[Check]) -> float | None:
     excesses = []
     for check in checks:
         if not check.passed and check.compared and check.limit > 0:
-            is_of_score = check.id.endswith("loss")
+            is_of_score = check.id.rpartition(".")[2] in LOSS_CHECKS
             excesses.append((check.value / check.limit) ** (1 if is_of_score else 2))
     return max(excesses, default=None)
 

@@ -16,6 +16,9 @@ from deploykit.passes.prune.cuts import Bypass, LayerCut, nodes_freed_by
 from deploykit.passes.prune.narrowing import Narrowing, nodes_around
 from deploykit.targets.costs import CostModel
 
+# A family's error is raised by its shrinkage in this round, to this power. It is set by judgement.
+_SHRINKAGE_POWER = 2
+
 
 class Saliency(NamedTuple):
     """The output error that removing each thing alone would add."""
@@ -47,21 +50,21 @@ class Chooser:
 
         Any saving beyond `useful` counts for nothing, so that the last choice is not a needlessly large one.
         """
-        bidders = [partial(self._offer_channels, family) for family in self._families]
-        bidders += [partial(self._offer_cut, cut) for cut in self._saliency.of_cuts]
+        offer_makers = [partial(self._offer_channels, family) for family in self._families]
+        offer_makers += [partial(self._offer_cut, cut) for cut in self._saliency.of_cuts]
         # One choice changes the others' savings a little, so an offer is made anew when it reaches the top.
-        queue = [(0.0, index) for index in range(len(bidders))]
+        queue = [(0.0, index) for index in range(len(offer_makers))]
         saved = 0.0
         while queue and saved < wanted:
             _, index = heapq.heappop(queue)
-            offer = bidders[index]()
+            offer = offer_makers[index]()
             if offer is None or offer.saving <= 0:
                 continue
-            price = offer.error / min(offer.saving, useful - saved)
-            if not queue or price <= queue[0][0]:
+            error_per_saving = offer.error / min(offer.saving, useful - saved)
+            if not queue or error_per_saving <= queue[0][0]:
                 offer.accept()
                 saved += offer.saving
-            heapq.heappush(queue, (price, index))
+            heapq.heappush(queue, (error_per_saving, index))
         return saved
 
     def _offer_channels(self, family: Family) -> _Offer | None:
@@ -84,7 +87,10 @@ class Chooser:
         set_kept(False)
         after = self._cost(nodes)
         set_kept(True)
-        return _Offer(float(errors[dropped].sum()), before - after, partial(set_kept, False))
+        # Each saliency counts on all the family's other units, so it is too low once many of those have gone too.
+        shrinkage = len(family.units) / remaining
+        error = float(errors[dropped].sum()) * shrinkage**_SHRINKAGE_POWER
+        return _Offer(error, before - after, partial(set_kept, False))
 
     def _offer_cut(self, cut: LayerCut) -> _Offer | None:
         # A cut's saliency was measured with its neighbours in place, so they stay until the next round.

@@ -50,7 +50,7 @@ class Prune(Stage):
         assert job.speedup and job.images and job.images.distil, "the command refuses --speedup without images"
         feeds = one_of_each_shape(job.task.signature)
         unpruned = Student.unpruned(state.float_model, feeds[0])
-        self._require_within_reach(job.speedup, state.float_model, feeds[0])
+        self._require_within_reach(job.speedup, unpruned, feeds[0])
 
         imported("torch", "--speedup needs PyTorch. Export on a workstation, and copy the bundle to the device.")
         from deploykit.passes.prune.recovery.recipe import prune_and_recover
@@ -65,7 +65,7 @@ class Prune(Stage):
         pruning = Pruning(
             speedup=job.speedup,
             effort=job.effort,
-            estimated_speedup=job.cost(list(unpruned.model.graph)) / job.cost(list(model.graph)),
+            estimated_speedup=job.pruning_cost(list(unpruned.model.graph)) / job.pruning_cost(list(model.graph)),
             timing=self._timing(state.float_model, model, feeds[0]) if runtimes.runs_here(job.target) else None,
             modules=tuple(_modules(unpruned.model.graph, recovered.student.model.graph)),
             rounds=recovered.rounds,
@@ -85,9 +85,8 @@ class Prune(Stage):
             remedy="The pruned model loses too much. Lower --speedup, or raise --effort.",
         )
 
-    def _require_within_reach(self, speedup: float, model: ir.Model, feeds: Tensors) -> None:
-        scratch = Student.unpruned(model, feeds)
-        greatest = math.floor(100 * scratch.greatest_speedup(self.job.cost, feeds)) / 100
+    def _require_within_reach(self, speedup: float, unpruned: Student, feeds: Tensors) -> None:
+        greatest = math.floor(100 * unpruned.greatest_speedup(self.job.pruning_cost, feeds)) / 100
         if speedup > greatest:
             raise DeploykitError(
                 f"--speedup {speedup:g} is out of reach. Removing all that can be removed would make this model "

@@ -48,15 +48,19 @@ class Student:
         remaining = {value.name for node in model.graph for value in node.outputs}
         return Student(model, {name_of(value): own for value, own in channels.items() if value.name in remaining})
 
+    def copy(self, feeds: Tensors) -> "Student":
+        return Student(tidied(self.model, feeds), self.channels)
+
     def greatest_speedup(self, cost: CostModel, feeds: Tensors) -> float:
-        """Returns the speedup from removing all that one round can remove. This student's graph is used up."""
-        time = cost(list(self.model.graph))
-        coupling = Coupling.of(self.model.graph)
-        chooser = Chooser(
-            coupling, Saliency(np.zeros(coupling.unit_count), dict.fromkeys(find_cuts(self.model.graph), 1)), cost
-        )
+        """Returns the speedup from removing all that one round can remove."""
+        trial = self.copy(feeds)
+        coupling = Coupling.of(trial.model.graph)
+        # Channels are free, so they go first, and no cut is then credited with what they have saved.
+        saliency = Saliency(np.zeros(coupling.unit_count), dict.fromkeys(find_cuts(trial.model.graph), 1))
+        chooser = Chooser(coupling, saliency, cost)
         chooser.save(math.inf)
-        return time / cost(list(self.without(chooser.narrowing, chooser.cuts, feeds).model.graph))
+        smallest = trial.without(chooser.narrowing, chooser.cuts, feeds)
+        return cost(list(self.model.graph)) / cost(list(smallest.model.graph))
 
 
 def _stand_for_the_sum(former_add: ir.Node) -> None:

@@ -13,7 +13,7 @@ from deploykit.core.signature import Signature
 from deploykit.onnxkit import metadata
 from deploykit.onnxkit.lowering import Dialect
 from deploykit.targets.base import ConvertedFiles
-from deploykit.targets.host import CPU_COST_ALIGNED_TO_8, HostTarget
+from deploykit.targets.host import CPU_COST_ALIGNED_TO_8, CPU_COST_OF_NARROW_LAYERS, HostTarget
 from deploykit.targets.ncnn import runtime
 
 
@@ -25,6 +25,7 @@ class Ncnn(HostTarget):
     dialect = Dialect.WEAK
     precisions = (Precision.FP32, Precision.FP16)
     cost = CPU_COST_ALIGNED_TO_8
+    pruning_cost = CPU_COST_OF_NARROW_LAYERS
     knows_its_operators = False
 
     def require_signature(self, signature: Signature) -> None:

@@ -10,7 +10,7 @@ from deploykit.core.signature import Signature
 from deploykit.onnxkit import metadata
 from deploykit.onnxkit.lowering import Dialect
 from deploykit.targets.base import ConvertedFiles
-from deploykit.targets.host import CPU_COST_ALIGNED_TO_8, CPU_INT8, HostTarget
+from deploykit.targets.host import CPU_COST_ALIGNED_TO_8, CPU_COST_OF_NARROW_LAYERS, CPU_INT8, HostTarget
 from deploykit.targets.openvino import runtime
 
 
@@ -21,6 +21,7 @@ class OpenVino(HostTarget):
     dialect = Dialect.PLAIN
     precisions = (Precision.FP32, Precision.INT8)
     cost = CPU_COST_ALIGNED_TO_8
+    pruning_cost = CPU_COST_OF_NARROW_LAYERS
     int8 = CPU_INT8
     knows_its_operators = False
 

@@ -81,10 +81,9 @@ def trained_classifier(tmp_path_factory):
 def quickly(monkeypatch):
     """A tiny model needs fewer images than a real one."""
     monkeypatch.setattr("deploykit.passes.prune.stages._TIMING_SECONDS", 0)
-    monkeypatch.setattr("deploykit.passes.prune.recovery.saliency._BATCHES", 2)
-    monkeypatch.setattr("deploykit.passes.prune.recovery.teacher._MEASURING_BATCHES", 2)
+    monkeypatch.setattr("deploykit.passes.prune.recovery.teacher._SAMPLE_BATCHES", 4)
+    monkeypatch.setattr("deploykit.passes.prune.recovery.teacher._SAMPLE_IMAGES", 48)
     monkeypatch.setattr("deploykit.passes.prune.recovery.teacher._BATCH_PIXELS", 12 * SIZE**2)
-    monkeypatch.setattr("deploykit.passes.prune.recovery.refit._PIXELS", 96 * SIZE**2)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deploykit.passes.prune.layers import is_dense
-from deploykit.passes.prune.recovery.network import Weights
+from deploykit.passes.prune.recovery.network import Weights, as_rows
 
 # These are set by judgement. Each keeps a direction in which the images hardly vary from getting huge steps.
 _LEAST_VARIANCE = 0.01  # As a share of the layer's mean variance.
@@ -29,7 +29,7 @@ class LayerCoordinates:
         self._start = start
         self._is_dense = is_dense(layer)
         output_channels, inputs_per_group, *taps = start.kernel.shape
-        rows = _as_rows(inputs)
+        rows = as_rows(inputs)
         mean, spread = rows.mean(0), _spread(rows)
         if self._is_dense:
             self._mean = mean
@@ -40,7 +40,7 @@ class LayerCoordinates:
             self._mean = mean.reshape(-1, 1, inputs_per_group).repeat_interleave(outputs_per_group, 0)
             self._whitening = 1 / spread.reshape(-1, 1, inputs_per_group).repeat_interleave(outputs_per_group, 0)
 
-        output_spread = _spread(_as_rows(outputs))
+        output_spread = _spread(as_rows(outputs))
         inputs_read = inputs_per_group * math.prod(taps)
         self._kernel_scale = output_spread[:, None, None] / math.sqrt(max(inputs_read, _FEWEST_INPUTS))
         self._bias_scale = output_spread * _BIAS_STEP
@@ -56,11 +56,6 @@ class LayerCoordinates:
         bias = self._start.bias + self._bias_scale * self.parameters.bias - shift_of_mean
         channels_last = self._start.kernel.movedim(1, -1)
         return Weights((change.reshape(channels_last.shape) + channels_last).movedim(-1, 1), bias)
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    """Returns a row for each position, and a column for each channel."""
-    return tensor.movedim(1, -1).reshape(-1, tensor.shape[1])
 
 
 def _spread(rows: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from deploykit.passes.prune.recovery.teacher import Teacher
 from deploykit.passes.prune.student import Student
 
 # These were chosen from short runs on a detector, a classifier and a landmark model, by the error in their outputs.
-_RATE = 0.03  # It is multiplied by the relative error of the feature maps, since a close student needs small steps.
+_RATE = 0.012  # It is multiplied by the relative error of the feature maps, since a close student needs small steps.
 _FEATURE_WEIGHT = 4  # The feature maps' loss starts at this many times that of the outputs.
 # The rest are set by judgement.
 _WARM_UP_STEPS = 20
@@ -91,15 +91,15 @@ class Distillation:
 
     def _losses(self, feeds: TorchTensors) -> Tensor:
         """Returns the loss of the outputs and that of the feature maps."""
-        lesson = self._teacher.lesson(feeds, self._features)
-        got = self._network(feeds, taps=self._features, weights=self.weights(), choices=lesson.choices)
+        batch = self._teacher.label_batch(feeds, self._features)
+        got = self._network(feeds, taps=self._features, weights=self.weights(), choices=batch.choices)
         feature_losses = []
         for name, channels in self._features.items():
-            wanted = lesson.wanted[name]
+            wanted = batch.wanted[name]
             if wanted.shape[1] != len(channels):
                 wanted = wanted.movedim(1, -1).index_select(-1, channels).movedim(-1, 1)  # It keeps the channels last.
             feature_losses.append(functional.mse_loss(got[name], wanted) / self._variances[name])
-        return torch.stack([self._teacher.output_loss(lesson, got), torch.stack(feature_losses).mean()])
+        return torch.stack([self._teacher.output_loss(batch, got), torch.stack(feature_losses).mean()])
 
     def state(self) -> dict[str, Any]:
         parameters = [each.detach() for each in self._parameters]

@@ -18,8 +18,8 @@ from deploykit.data.batches import ImageSet
 from deploykit.passes.prune.recovery.network import TorchTensors
 
 # These are set by judgement. They are mild, so that a student's capacity goes to images like the real ones.
+# No image is turned upside down: on such faces a landmark model's errors swamp those on real ones.
 _UNMOVED_SHARE = 0.4  # This share of the images is not zoomed or shifted.
-_UPSIDE_DOWN_SHARE = 0.25
 _BLENDED_SHARE = 0.3
 _MOST_ZOOM = 0.35  # It is a logarithm, as is the next.
 _MOST_STRETCH = 0.15
@@ -51,6 +51,11 @@ class TrainingImages:
         height, width = self.images.signature.inputs[0].size
         return min(max(round(pixels / (height * width)), fewest), most)
 
+    def folds(self, count: int) -> list["TrainingImages"]:
+        """Deals the images into sets that share none, unless there are fewer images than sets."""
+        files = self.images.files
+        return [replace(self, images=replace(self.images, files=files[fold::count] or files)) for fold in range(count)]
+
     def batches(self, purpose: Purpose, numbers: Iterable[int], size: int) -> Iterator[TorchTensors]:
         """Yields the batches with these numbers. Their size is rounded up to a multiple of the graph's own."""
         spec = self.images.signature.inputs[0]
@@ -69,14 +74,16 @@ class TrainingImages:
     def _read(self, purpose: Purpose, size: int, number: int) -> tuple[Array, np.random.Generator]:
         rng = np.random.default_rng([self.seed, purpose, number])
         files = self.images.files
-        drawn = [files[index] for index in rng.integers(len(files), size=_DRAWS_PER_IMAGE * size)]
+        # The images take turns, so that a few batches show as many different ones as they can.
+        order = np.random.default_rng([self.seed, purpose]).permutation(len(files))
+        drawn = [files[index] for index in order.take(number * size + np.arange(_DRAWS_PER_IMAGE * size), mode="wrap")]
         batches = islice(replace(self.images, files=drawn), math.ceil(size / self.images.batch_size))
         name = self.images.signature.inputs[0].name
         return np.concatenate([batch.feeds[name] for batch in batches]), rng
 
 
 def _augmented(images: Tensor, rng: np.random.Generator) -> Tensor:
-    """Flips, zooms, shifts, blends and brightens channels-first images, whatever their normalization."""
+    """Mirrors, zooms, shifts, blends and brightens channels-first images, whatever their normalization."""
     count = len(images)
 
     def within(most: float) -> Array:
@@ -92,7 +99,7 @@ def _augmented(images: Tensor, rng: np.random.Generator) -> Tensor:
     zoom = np.exp(within(_MOST_ZOOM) * is_moved)
     matrices = np.zeros((count, 2, 3))
     matrices[:, 0, 0] = zoom * np.where(chance(0.5), -1, 1)
-    matrices[:, 1, 1] = zoom * np.exp(within(_MOST_STRETCH) * is_moved) * np.where(chance(_UPSIDE_DOWN_SHARE), -1, 1)
+    matrices[:, 1, 1] = zoom * np.exp(within(_MOST_STRETCH) * is_moved)
     matrices[:, 0, 2] = within(_MOST_SHIFT) * is_moved
     matrices[:, 1, 2] = within(_MOST_SHIFT) * is_moved
     grid = functional.affine_grid(as_tensor(matrices), list(images.shape), align_corners=False)

@@ -25,6 +25,7 @@ from deploykit.passes.prune.recovery.operators import ELEMENTWISE, OPERATORS, RO
 TorchTensors = dict[str, Tensor]
 # It is called ahead of each node, with the node's inputs, and may replace any of them in the list.
 Hook = Callable[[ir.Node, list[Any]], None]
+Watcher = Callable[[str, Tensor], None]  # It is called with the name and the value of each tensor that is computed.
 
 # An activation that is spelled with several nodes runs much faster as one of these.
 _FUSED_ACTIVATIONS = (functional.silu, functional.gelu, functional.hardswish, functional.mish)
@@ -47,6 +48,7 @@ class Network:
 
     def __init__(self, model: ir.Model, feeds: Tensors, device: torch.device) -> None:
         self._graph = model.graph
+        self._output_names = {value.name for value in model.graph.outputs}
         self._varying = depending_on_input(model.graph)
         nodes = [node for node in model.graph if node.outputs[0] in self._varying]
         _require_known_operators(nodes)
@@ -66,9 +68,30 @@ class Network:
         weights: Mapping[str, Weights] | None = None,
         choices: TorchTensors | None = None,
         hook: Hook | None = None,
-        watch: Callable[[str, Tensor], None] | None = None,
+        watch: Watcher | None = None,
     ) -> TorchTensors:
-        """Returns the graph's outputs, and the inner tensors in `taps`. `watch` sees each node's first output."""
+        """Returns the graph's outputs, and the inner tensors in `taps`."""
+        results: TorchTensors = {}
+
+        def collect(name: str, tensor: Tensor) -> None:
+            if name in taps or name in self._output_names:
+                results[name] = tensor
+            if watch:
+                watch(name, tensor)
+
+        for node, inputs in self.walk(feeds, collect, weights, choices):
+            if hook:
+                hook(node, inputs)
+        return results
+
+    def walk(
+        self,
+        feeds: TorchTensors,
+        watch: Watcher | None = None,
+        weights: Mapping[str, Weights] | None = None,
+        choices: TorchTensors | None = None,
+    ) -> Iterator[tuple[ir.Node, list[Any]]]:
+        """Runs the graph, and pauses ahead of each node to yield it with its inputs, which the caller may replace."""
         weights = weights or self.weights
         copies = self.copies_in(feeds)
         values = {value: feeds[name_of(value)] for value in self._graph.inputs}
@@ -77,20 +100,19 @@ class Network:
             inputs = self._inputs(node, values)
             if node.outputs[0].name in weights:
                 inputs[1:] = weights[name_of(node.outputs[0])]
-            if hook:
-                hook(node, inputs)
+            yield node, inputs
             if choices and node.op_type == "TopK":
                 indices = choices[name_of(node.outputs[1])]
                 results = [inputs[0].gather(attribute(node, "axis", -1), indices), indices]
             else:
                 results = self._run(step, inputs, copies)
-            values.update(zip(step.outputs, results, strict=False))
-            if watch:
-                watch(name_of(step.outputs[0]), results[0])
+            for value, result in zip(step.outputs, results, strict=False):
+                values[value] = result
+                if watch:
+                    watch(name_of(value), result)
             for value in operands(node):
-                if self._last_reader[value] is node and value.name not in taps and not value.is_graph_output():
+                if self._last_reader[value] is node:
                     values.pop(value, None)
-        return {name_of(value): each for value, each in values.items() if value.name in taps or value.is_graph_output()}
 
     def copies_in(self, feeds: TorchTensors) -> int:
         first_input = self._graph.inputs[0]
@@ -193,3 +215,8 @@ def _constant_inputs(
         return array.tolist() if takes_a_list(node, position) else torch.tensor(array, device=device)
 
     return {node: [converted(node, position) for position in range(len(node.inputs))] for node in nodes}
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """Returns a matrix with a row for each position in each image, and a column for each channel."""
+    return tensor.movedim(1, -1).reshape(-1, tensor.shape[1])

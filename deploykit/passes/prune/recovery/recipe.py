@@ -59,7 +59,7 @@ def prune_and_recover(unpruned: Student, job: Job, example: Tensors) -> Recovere
     images = TrainingImages(job.images.distil, job.seed, torch.device("cuda" if has_gpu else "cpu"))
     with job.progress.working("Preparing to prune"):
         teacher = Teacher(unpruned, job.task, images, example)
-        settings = (job.speedup, job.seed, job.cost, job.task.signature, job.images.calibration_fingerprints)
+        settings = (job.speedup, job.seed, job.pruning_cost, job.task.signature, job.images.calibration_fingerprints)
         machinery = (has_gpu, torch.__version__)
         checkpoints = Checkpoints([files.to_bytes(unpruned.model), repr((settings, machinery)).encode()])
 
@@ -76,19 +76,19 @@ def _prune(
     if saved := checkpoints.load("pruned"):
         student, rounds = _unpacked(saved, example)
     else:
-        student, rounds = Student(tidied(unpruned.model, example), unpruned.channels), []
-    exact_time = job.cost(list(unpruned.model.graph))
+        student, rounds = unpruned.copy(example), []
+    exact_time = job.pruning_cost(list(unpruned.model.graph))
     count = max(math.ceil(math.log(job.speedup, _SPEEDUP_OF_A_ROUND)), _FEWEST_ROUNDS)
 
     for number in job.progress.track(range(len(rounds), count), "Pruning", count - len(rounds)):
         is_last = number + 1 == count
         goal = _Goal(of_round=exact_time / job.speedup ** ((number + 1) / count), of_job=exact_time / job.speedup)
         # The saving of a cut is known only roughly beforehand, so the last round may need a second try.
-        while job.cost(list(student.model.graph)) > goal.of_round:
-            student, saving = _one_round(teacher, student, goal, job.cost, example, number)
+        while job.pruning_cost(list(student.model.graph)) > goal.of_round:
+            student, saving = _one_round(teacher, student, goal, job.pruning_cost, example, number)
             if not saving or not is_last:
                 break
-        speedup = exact_time / job.cost(list(student.model.graph))
+        speedup = exact_time / job.pruning_cost(list(student.model.graph))
         error = teacher.error_of(teacher.network_of(student))
         rounds.append(PruningRound(speedup=speedup, error=error))
         logger.info("Round %d has reached %.2f times the speed, with an error of %.3g.", number + 1, speedup, error)

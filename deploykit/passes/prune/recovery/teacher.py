@@ -1,5 +1,6 @@
 """The unpruned graph, and how far a student is from it."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -19,11 +20,15 @@ from deploykit.tasks.base import Task
 
 # A batch has the pixels of eight images of 256 by 256. Set by judgement: a CPU is less efficient on fewer.
 _BATCH_PIXELS = 8 * 256**2
-_MEASURING_BATCHES = 8
+# A round takes its statistics on at least this many batches and images. With only a handful of images, a channel looks
+# predictable from the others just because those scenes lack what it detects.
+_SAMPLE_BATCHES = 8
+_SAMPLE_IMAGES = 64
+_MOST_SAMPLE_PIXELS = 64 * 640**2  # The refit holds them all in memory, so larger images than these are fewer.
 _MOST_MISMATCH = 0.02  # This relative error leaves room for a GPU's TF32, which has ten bits of mantissa.
 
 
-class Lesson(NamedTuple):
+class LabelledBatch(NamedTuple):
     """A batch, with the teacher's outputs and any inner tensors that were asked for."""
 
     feeds: TorchTensors
@@ -36,6 +41,8 @@ class Teacher:
         self.task = task
         self.images = images
         self.batch_size = images.count_for(_BATCH_PIXELS, fewest=2, most=32)
+        sample_images = images.count_for(_MOST_SAMPLE_PIXELS, fewest=1, most=_SAMPLE_IMAGES)
+        self.sample_batches = max(_SAMPLE_BATCHES, math.ceil(sample_images / self.batch_size))
         self._example = example
         self.network = self.network_of(unpruned)
         self._require_same_results(unpruned.model)
@@ -61,23 +68,23 @@ class Teacher:
         return Network(student.model, self._example, self.images.device)
 
     @torch.no_grad()
-    def lesson(self, feeds: TorchTensors, taps: Collection[str] = ()) -> Lesson:
+    def label_batch(self, feeds: TorchTensors, taps: Collection[str] = ()) -> LabelledBatch:
         wanted = self.network(feeds, taps={*taps, *self.network.choices})
-        return Lesson(feeds, wanted, {name: wanted[name] for name in self.network.choices})
+        return LabelledBatch(feeds, wanted, {name: wanted[name] for name in self.network.choices})
 
-    def output_loss(self, lesson: Lesson, got: TorchTensors) -> Tensor:
+    def output_loss(self, batch: LabelledBatch, got: TorchTensors) -> Tensor:
         """Returns the task's loss, as a mean over the batch's images."""
-        errors = self.task.distillation_errors(lesson.wanted, got)
-        return torch.stack([each.square().sum() for each in errors]).sum() / len(next(iter(lesson.feeds.values())))
+        errors = self.task.distillation_errors(batch.wanted, got)
+        return torch.stack([each.square().sum() for each in errors]).sum() / len(next(iter(batch.feeds.values())))
 
     @torch.no_grad()
     def error_of(self, network: Network, weights: Mapping[str, Weights] | None = None) -> float:
         """Returns a student's output loss on batches that are always the same, and that it is never fitted to."""
         total = 0.0
-        for feeds in self.images.batches(Purpose.MEASURING, range(_MEASURING_BATCHES), self.batch_size):
-            lesson = self.lesson(feeds)
-            total += float(self.output_loss(lesson, network(feeds, weights=weights, choices=lesson.choices)))
-        return total / _MEASURING_BATCHES
+        for feeds in self.images.batches(Purpose.MEASURING, range(self.sample_batches), self.batch_size):
+            batch = self.label_batch(feeds)
+            total += float(self.output_loss(batch, network(feeds, weights=weights, choices=batch.choices)))
+        return total / self.sample_batches
 
 
 def _cannot_follow(where: str) -> DeploykitError:
