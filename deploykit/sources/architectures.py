@@ -1,5 +1,6 @@
 """Builds the network that `--arch` names around a bare state dict."""
 
+import ast
 import math
 import pkgutil
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from deploykit.core.optional import imported
 from deploykit.core.signature import Preprocessing
 from deploykit.models.mobileone import VARIANTS, MobileOne
 from deploykit.models.pfld import PFLDGhostOne
-from deploykit.sources.source import Hints
+from deploykit.sources.source import Hints, as_pair
 
 StateDict = Mapping[str, torch.Tensor]
 Builder = Callable[[StateDict], tuple[nn.Module, Hints]]
@@ -66,8 +67,35 @@ BUILT_IN: dict[str, Builder] = {
 _ARCH_CHOICES = f"Give --arch one of {', '.join(BUILT_IN)}, timm:NAME, or module:callable with --code."
 
 
-def _timm(name: str, state: StateDict) -> tuple[nn.Module, Hints]:
+class _Call(NamedTuple):
+    """What `--arch` names, and the arguments that follow it in brackets."""
+
+    name: str
+    arguments: list[Any]
+    keywords: dict[str, Any]
+
+    @classmethod
+    def parse(cls, arch: str) -> "_Call":
+        """Reads the arguments as Python literals. Nothing in them is run."""
+        name, bracket, rest = arch.strip().partition("(")
+        if not bracket:
+            return cls(name, [], {})
+        try:
+            call = ast.parse(f"_({rest}", mode="eval").body
+            if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+                raise ValueError("more follows the closing bracket")
+            keywords = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+            return cls(name.strip(), [ast.literal_eval(each) for each in call.args], keywords)
+        except (SyntaxError, ValueError, TypeError) as error:
+            raise DeploykitError(
+                f"The arguments in --arch {arch} cannot be read.",
+                """Give only numbers, quoted text and lists, as in --arch "nets:Net(10, act='relu')".""",
+            ) from error
+
+
+def _timm(call: _Call, state: StateDict) -> tuple[nn.Module, Hints]:
     timm = imported("timm", "Run `pip install timm`.")
+    name = call.name.removeprefix("timm:")
     if not timm.is_model(name):
         raise DeploykitError(f"timm has no model called {name}.", "Choose a name from `timm.list_models()`.")
     config = timm.create_model(name).pretrained_cfg
@@ -83,8 +111,10 @@ def _timm(name: str, state: StateDict) -> tuple[nn.Module, Hints]:
     stem = weight_of("first_conv")
     is_grey = stem is not None and stem.shape[1] == 1
     channels = 1 if is_grey else 3
-    model = timm.create_model(name, num_classes=classes, in_chans=channels)
-    size = tuple(config["input_size"][1:])
+    # The weights come from the checkpoint, so nothing may be downloaded.
+    keywords = {"num_classes": classes, "in_chans": channels} | call.keywords | {"pretrained": False}
+    model = _built(call, lambda: timm.create_model(name, *call.arguments, **keywords))
+    size = as_pair(call.keywords.get("img_size")) or tuple(config["input_size"][1:])
     return model, Hints(size=size, task=TaskName.CLASSIFY, preprocessing=_timm_preprocessing(config, channels))
 
 
@@ -103,27 +133,34 @@ def _timm_preprocessing(config: Mapping[str, Any], channels: int) -> Preprocessi
     )
 
 
-def _from_callable(name: str, state: StateDict) -> tuple[nn.Module, Hints]:
+def _from_callable(call: _Call, state: StateDict) -> tuple[nn.Module, Hints]:
+    return _built(call, lambda: pkgutil.resolve_name(call.name)(*call.arguments, **call.keywords)), Hints()
+
+
+def _built(call: _Call, construct: Callable[[], object]) -> nn.Module:
     try:
-        model = pkgutil.resolve_name(name)()
+        model = construct()
     except Exception as error:  # The user's code may raise anything.
         raise DeploykitError(
-            f"--arch {name} could not build the model: {error!r}.",
-            "Name a callable that takes no arguments, and its folder with --code.",
+            f"--arch {call.name} could not build the model: {error!r}.",
+            f'Give any arguments as in --arch "{call.name}(num_classes=10)", and your own code with --code.',
         ) from error
     if not isinstance(model, nn.Module):
-        raise DeploykitError(f"--arch {name} returned a {type(model).__name__}.", "It must return an nn.Module.")
-    return model, Hints()
+        raise DeploykitError(f"--arch {call.name} returned a {type(model).__name__}.", "It must return an nn.Module.")
+    return model
 
 
 def _builder(arch: str) -> Builder:
-    if arch.startswith("timm:"):
-        return partial(_timm, arch.removeprefix("timm:"))
-    if ":" in arch:
-        return partial(_from_callable, arch)
-    if arch not in BUILT_IN:
-        raise DeploykitError(f"There is no architecture called {arch}.", _ARCH_CHOICES)
-    return BUILT_IN[arch]
+    call = _Call.parse(arch)
+    if call.name.startswith("timm:"):
+        return partial(_timm, call)
+    if ":" in call.name:
+        return partial(_from_callable, call)
+    if call.name not in BUILT_IN:
+        raise DeploykitError(f"There is no architecture called {call.name}.", _ARCH_CHOICES)
+    if call.arguments or call.keywords:
+        raise DeploykitError(f"--arch {call.name} takes no arguments, since the weights show its sizes.", "Drop them.")
+    return BUILT_IN[call.name]
 
 
 def _without_prefixes(saved: StateDict) -> Iterator[StateDict]:

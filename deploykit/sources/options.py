@@ -1,5 +1,6 @@
 """The options that say how to load a model and how to feed it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "Path | nn.Module"
 PREPROCESSING_OPTIONS = ("resize", "interpolation", "mean", "std", "bgr")
+_DATASET_SUFFIXES = (".yaml", ".yml", ".json")
+_NAME_FILE_SUFFIXES = (".txt", ".names", *_DATASET_SUFFIXES)
 
 
 class PathOrModule(Option["AnyPath | nn.Module", Model]):
@@ -44,6 +47,33 @@ class PathOrModule(Option["AnyPath | nn.Module", Model]):
         return Path(value) if isinstance(value, str | PathLike) else value
 
 
+class ClassNames(Option[AnyPath | Sequence[str] | None, tuple[str, ...] | None]):
+    """Names with commas between them, or a text file with one on each line. From Python, they may be a list."""
+
+    def convert(self, value: Any) -> tuple[str, ...]:
+        if isinstance(value, PathLike) or (isinstance(value, str) and value.lower().endswith(_NAME_FILE_SUFFIXES)):
+            value = self._lines_of(Path(value))
+        elif isinstance(value, str):
+            value = value.split(",")
+        names = tuple(name.strip() for name in self._validate(value, list[str]))
+        if not names or not all(names):
+            raise DeploykitError(
+                f"{self.flag} has an empty name.", "Give one name for each class, in the model's order."
+            )
+        return names
+
+    def _lines_of(self, file: Path) -> list[str]:
+        from deploykit.data.dataset import text_lines
+
+        if file.suffix.lower() in _DATASET_SUFFIXES:
+            raise DeploykitError(
+                f"{self.flag} takes a text file, and {file} describes a dataset.", "Give it to --data."
+            )
+        if not file.is_file():
+            raise DeploykitError(f"{file} does not exist.", f"Give {self.flag} a file, or names such as cat,dog.")
+        return "\n".join(text_lines(file)).strip().splitlines()
+
+
 @dataclass(kw_only=True)
 class SourceOptions(Options):
     """How to load a model and feed it. Whatever is left out is taken from the checkpoint."""
@@ -53,7 +83,13 @@ class SourceOptions(Options):
         Path, "A folder or a script that defines the checkpoint's classes. It can be repeated.", metavar="PATH"
     )
     arch: Text = Text(
-        "The architecture of a state dict: a built-in name, timm:NAME or module:callable.", metavar="NAME"
+        "The architecture of a state dict: a built-in name, timm:NAME or module:callable. "
+        "The last two take arguments, as in 'nets:Net(width=0.5)'.",
+        metavar="NAME",
+    )
+    names: ClassNames = ClassNames(
+        "The names of the classes, in the model's order. [default: the checkpoint's, or else the dataset's]",
+        metavar="A,B|FILE.txt",
     )
     task: Text = Text(f"What the outputs mean: {', '.join(TaskName)}. [default: what the outputs show]", metavar="NAME")
     imgsz: ImageSize = ImageSize("The input size, in pixels. [default: the checkpoint's]", metavar="N|HxW")

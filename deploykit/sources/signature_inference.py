@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.core.choices import Interpolation, Precision, Resize, TaskName
-from deploykit.core.errors import DeploykitError
+from deploykit.core.errors import DeploykitError, counted
 from deploykit.core.logs import logged_stage
 from deploykit.core.record import Tensors
 from deploykit.core.signature import Preprocessing, Signature, TensorSpec
@@ -65,7 +65,7 @@ def infer_signature(source: Source, options: SourceOptions, fallback_task: str |
         outputs=tuple(output_specs),
         parts=layout.parts,
         preprocessing=_preprocessing(source, options, layout.task),
-        names=_class_names(layout.classes, source.hints, choice.dataset),
+        names=_class_names(layout.classes, options.names, source.hints, choice.dataset),
         stride=max(layout.stride, source.hints.stride),
         keypoints=layout.keypoints,
     )
@@ -142,13 +142,23 @@ def _preprocessing(source: Source, options: SourceOptions, task: str) -> Preproc
     return Preprocessing(**fields)
 
 
-def _class_names(classes: int | None, hints: Hints, dataset: Dataset | None) -> tuple[str, ...]:
-    """Returns the checkpoint's class names, or else the dataset's, or else placeholders.
+def _class_names(
+    classes: int | None, given: tuple[str, ...] | None, hints: Hints, dataset: Dataset | None
+) -> tuple[str, ...]:
+    """Returns the class names that the user has given, or else the checkpoint's, the dataset's, or placeholders.
 
     Names are taken only if there are `classes` of them. That is None where the outputs do not show their number.
     """
+    expected = classes if classes is not None else len(hints.names) or None
+    if given and expected not in (None, len(given)):
+        raise DeploykitError(
+            f"--names has {counted(len(given), 'name')}, but the model has {expected} classes.",
+            "Give one name for each class."
+            if expected
+            else "Drop --names, or name a task that has classes with --task.",
+        )
     dataset_names = dataset.names if dataset else ()
-    for names in (hints.names, dataset_names):
+    for names in (given, hints.names, dataset_names):
         if names and classes in (None, len(names)):
             return names
     return tuple(f"class_{index}" for index in range(classes or 0))

@@ -69,9 +69,6 @@ class Placeholder:
     def __setitem__(self, key: object, value: object) -> None:
         pass
 
-    def append(self, item: object) -> None:
-        pass
-
     def __call__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError(f"it calls a {self.stands_for} from the checkpoint, and only nn.Module objects are loaded")
 
@@ -100,12 +97,16 @@ def _refusal(what: str) -> DeploykitError:
 def _restricted_getattr(owner: object, name: str) -> object:
     """Stands in for `getattr`, but gives only a module's forward methods and PyTorch's activations.
 
-    Pickle stores both `self.forward = self.forward_split_cat` and `self.act = torch.relu` as calls to `getattr`.
+    Pickle stores `self.forward = self.forward_split_cat`, `self.detect = Detect.forward` and `self.act = torch.relu`
+    all as calls to `getattr`. What it gives may be held, and `_call` refuses to call it.
     """
-    method = getattr(type(owner), name, None)
-    is_forward_of_module = isinstance(owner, nn.Module) and name.lstrip("_").startswith("forward")
-    if is_forward_of_module and isinstance(method, types.FunctionType):
-        return types.MethodType(method, owner)
+    cls = owner if isinstance(owner, type) else type(owner)
+    if name.lstrip("_").startswith("forward"):
+        if issubclass(cls, Placeholder):
+            return cls  # The missing class is reported later, with its remedy.
+        function = getattr(cls, name, None)
+        if issubclass(cls, nn.Module) and isinstance(function, types.FunctionType):
+            return function if owner is cls else types.MethodType(function, owner)
     if owner is torch._C._VariableFunctionsClass and name in _ACTIVATIONS:  # type: ignore[attr-defined]
         return getattr(torch, name)
     raise _refusal(f"the attribute {name!r}")
@@ -122,6 +123,7 @@ class _Unpickler(pickle._Unpickler):
     """
 
     stack: list[Any]
+    pop_mark: Callable[[], list[Any]]
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
 
     def __init__(self, file: IO[bytes], **options: Any) -> None:
@@ -219,6 +221,27 @@ class _Unpickler(pickle._Unpickler):
         else:
             raise _refusal(f"a change to a {type(instance).__name__}")
 
+    def _add_items(self, items: list[Any]) -> None:
+        """Adds to a list or a set. Python's own handlers would call whatever an object holds as its `append`."""
+        container = self.stack[-1]
+        if type(container) is list:
+            container.extend(items)
+        elif type(container) is set:
+            container.update(items)
+        elif not isinstance(container, Placeholder):
+            raise _refusal(f"a change to a {type(container).__name__}")
+
+    def _add_one_item(self) -> None:
+        """Handles APPEND."""
+        self._add_items([self.stack.pop()])
+
+    def _add_marked_items(self) -> None:
+        """Handles APPENDS and ADDITEMS."""
+        self._add_items(self.pop_mark())
+
+    dispatch[pickle.APPEND[0]] = _add_one_item
+    dispatch[pickle.APPENDS[0]] = _add_marked_items
+    dispatch[pickle.ADDITEMS[0]] = _add_marked_items
     dispatch[pickle.REDUCE[0]] = _reduce
     dispatch[pickle.NEWOBJ[0]] = _allocate
     dispatch[pickle.NEWOBJ_EX[0]] = _allocate_with_keywords

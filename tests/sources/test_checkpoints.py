@@ -4,6 +4,7 @@ import argparse
 import copy
 import functools
 import os
+import pickle
 import shlex
 import subprocess
 import sys
@@ -25,6 +26,7 @@ import deploykit
 from deploykit.models.mobileone import MobileOne
 from deploykit.sources.loading import open_source
 from deploykit.sources.options import SourceOptions
+from deploykit.sources.unpickling import load_as_data
 
 PROBE = np.random.default_rng(0).random((1, 3, 32, 32), np.float32)
 
@@ -128,6 +130,50 @@ def test_a_bound_method_as_forward_is_the_one_that_runs():
     model = randomised(Block())
     model.forward = model.forward_doubled
     assert_equal_outputs(wanted_from(model), outputs_of(save_checkpoint("best.pt", model)))
+
+
+class Head(Block):
+    def forward(self, x):
+        return self.detect(self, x) + 1
+
+
+def test_a_forward_held_as_a_plain_function_is_the_one_that_runs():
+    """Ultralytics' released pose, segment and OBB checkpoints hold `Detect.forward` in this way."""
+    model = randomised(Head())
+    model.detect = Block.forward_doubled
+    assert_equal_outputs(wanted_from(model), outputs_of(save_checkpoint("best.pt", model)))
+
+
+def test_a_missing_class_whose_forward_is_held_is_named(monkeypatch):
+    model = Block()
+    model.forward = model.forward_doubled
+    save_checkpoint("best.pt", model)
+    monkeypatch.delattr(sys.modules[__name__], "Block")
+    assert f"cannot be imported: {__name__}.Block" in run("export", "best.pt").stderr
+
+
+class LeavesATrace(nn.Module):
+    def forward(self, *_):
+        Path("ran").mkdir()
+
+
+class CallsForward:
+    def __reduce__(self):
+        return LeavesATrace.forward, (None,)
+
+
+def test_the_loader_never_calls_a_forward_that_it_holds():
+    torch.save(CallsForward(), "called.pt")
+    assert "a call to forward" in run("export", "called.pt").stderr
+
+    model = LeavesATrace()
+    model.append = model.extend = model.add = model.forward
+    start = pickle.dumps(model, protocol=2).removesuffix(pickle.STOP)
+    for adding in (pickle.NONE + pickle.APPEND, *(b"(N" + opcode for opcode in (pickle.APPENDS, pickle.ADDITEMS))):
+        Path("added.pt").write_bytes(start + adding + pickle.STOP)
+        with pytest.raises(deploykit.DeploykitError, match="a change to a LeavesATrace"):
+            load_as_data(Path("added.pt"))
+    assert not Path("ran").exists()
 
 
 def test_a_checkpoint_with_neither_network_says_so():
