@@ -108,7 +108,7 @@ def _tensorrt():
 
 
 def _largest_that_passes(model):
-    """Steps up while it passes, or down until it does."""
+    """Raises the speedup while the model passes, or lowers it until the model does."""
     start, effort = SEARCHES[model]
 
     def passes(speedup):

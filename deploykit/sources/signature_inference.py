@@ -149,19 +149,25 @@ def _class_names(
 
     Names are taken only if there are `classes` of them. That is None where the outputs do not show their number.
     """
-    expected = classes if classes is not None else len(hints.names) or None
-    if given and expected not in (None, len(given)):
-        raise DeploykitError(
-            f"--names has {counted(len(given), 'name')}, but the model has {expected} classes.",
-            "Give one name for each class."
-            if expected
-            else "Drop --names, or name a task that has classes with --task.",
-        )
+    if given:
+        _require_a_name_for_each_class(given, classes, hints)
+        return given
     dataset_names = dataset.names if dataset else ()
-    for names in (given, hints.names, dataset_names):
+    for names in (hints.names, dataset_names):
         if names and classes in (None, len(names)):
             return names
     return tuple(f"class_{index}" for index in range(classes or 0))
+
+
+def _require_a_name_for_each_class(names: tuple[str, ...], classes: int | None, hints: Hints) -> None:
+    if classes is None and hints.names:  # The outputs do not show the number of classes, but the checkpoint does.
+        classes = len(hints.names)
+    if classes in (None, len(names)):
+        return
+    cause = f"--names has {counted(len(names), 'name')}, but the model has {classes} classes."
+    if classes:
+        raise DeploykitError(cause, "Give one name for each class.")
+    raise DeploykitError(cause, "Drop --names, or name a task that has classes with --task.")
 
 
 def _input_notes(signature: Signature, hints: Hints, options: SourceOptions) -> Iterator[str]:

@@ -30,7 +30,7 @@ CPU_COST = Roofline(
 # On AVX2, OpenVINO and NCNN are 4% slower with channels padded to 16.
 CPU_COST_ALIGNED_TO_8 = replace(CPU_COST, alignment=8)
 # But their narrow layers run far below the peak, and with AVX-512 a multiple of 8 gains nothing. These constants were
-# fitted to their times for five pruned detectors, on a CPU with AVX-512.
+# fitted to their times for five pruned graphs of one detector, on a CPU with AVX-512.
 CPU_COST_OF_NARROW_LAYERS = replace(CPU_COST, launch=8, bandwidth=3e3)
 CPU_INT8 = Int8Support(
     unsigned=True,

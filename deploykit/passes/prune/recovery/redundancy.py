@@ -8,7 +8,7 @@ from torch import Tensor
 from deploykit.passes.prune.recovery.network import as_rows
 
 # These are set by judgement.
-_MOST_ROWS = 4096  # A batch adds about this many of its positions to a covariance.
+_ROWS_PER_BATCH = 4096  # A larger batch is thinned to about this many positions.
 # This share of each channel's variance is taken for noise. Several channels go in one round, and with no such ridge,
 # each of two equal ones would count on the other.
 _CHANNEL_RIDGE = 0.1
@@ -28,7 +28,9 @@ class Moments:
     def add(self, *tensors: Tensor) -> None:
         """Adds one batch. The channels of several tensors are laid end to end."""
         all_rows = [as_rows(tensor) for tensor in tensors]
-        step = len(all_rows[0]) // _MOST_ROWS | 1  # An even step could keep to a few columns of the image.
+        step = len(all_rows[0]) // _ROWS_PER_BATCH
+        if step % 2 == 0:
+            step += 1  # An even step could pick the same few columns in every row of the image.
         rows = torch.cat([each[::step] for each in all_rows], 1)
         if self._origin is None:
             self._origin = rows.mean(0)

@@ -1,8 +1,8 @@
 """Solves each dense layer of a student again, by least squares, to give what the teacher's layer gives.
 
 The layers are taken in order, so each also makes up for the errors of those before it (He et al. 2017). A late layer
-has thousands of unknowns and few positions in an image, so it would fit the images' accidents. Its ridge is therefore
-chosen on images that are held out.
+has thousands of unknowns and few positions in an image, so it would overfit. Its ridge is therefore chosen on
+images that are held out.
 """
 
 import math
@@ -49,7 +49,7 @@ def refit(teacher: Teacher, student: Student, network: Network, round_number: in
 
     # All the batches advance together, and wait at each layer until it has been solved.
     for visits in zip(*map(network.walk, batches), strict=True):
-        layer = visits[0][0]
+        layer, _ = visits[0]
         name = name_of(layer.outputs[0])
         if name not in channels:
             continue
@@ -103,7 +103,7 @@ def _solved(patches: Tensor, targets: Tensor, old: Weights, held_out: int) -> We
     patches, errors = patches - mean_patch, errors - mean_error
     testing = _NormalEquations.of(patches[:held_out], errors[:held_out])
     fitting = _NormalEquations.of(patches[held_out:], errors[held_out:])
-    both = _NormalEquations(testing.gram + fitting.gram, testing.moments + fitting.moments)
+    both = _NormalEquations(testing.gram + fitting.gram, testing.cross_products + fitting.cross_products)
 
     energies = both.gram.diagonal()
     energies = energies + _RIDGES[0] * energies.mean() + torch.finfo(torch.float32).tiny
@@ -120,16 +120,18 @@ def _solved(patches: Tensor, targets: Tensor, old: Weights, held_out: int) -> We
 
 
 class _NormalEquations(NamedTuple):
+    """The sums of a least-squares problem: the inputs' products with themselves, and with the outputs."""
+
     gram: Tensor
-    moments: Tensor
+    cross_products: Tensor
 
     @classmethod
     def of(cls, inputs: Tensor, outputs: Tensor) -> "_NormalEquations":
         return cls((inputs.T @ inputs).double(), (inputs.T @ outputs).double())
 
     def solution(self, ridge: Tensor) -> Tensor:
-        return torch.cholesky_solve(self.moments, torch.linalg.cholesky(self.gram + ridge.diag()))
+        return torch.cholesky_solve(self.cross_products, torch.linalg.cholesky(self.gram + ridge.diag()))
 
     def squared_error(self, solution: Tensor) -> float:
         """Returns the squared error of a solution, less that of a solution of zeros."""
-        return float((solution * (self.gram @ solution - 2 * self.moments)).sum())
+        return float((solution * (self.gram @ solution - 2 * self.cross_products)).sum())

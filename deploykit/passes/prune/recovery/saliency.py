@@ -26,8 +26,21 @@ from deploykit.passes.prune.recovery.network import Network, TorchTensors
 from deploykit.passes.prune.recovery.redundancy import Moments, Residual
 from deploykit.passes.prune.recovery.teacher import Teacher
 
-# The tensors of one regression. The last is regressed on the others, or if it is alone, its channels on each other.
-_Regression = tuple[ir.Value, ...]
+
+class _Regression(NamedTuple):
+    """A tensor that is regressed on its substitutes. With none, each of its channels is regressed on the others."""
+
+    lost: ir.Value
+    substitutes: tuple[ir.Value, ...] = ()
+
+    @property
+    def tensors(self) -> tuple[ir.Value, ...]:
+        return (*self.substitutes, self.lost)
+
+    def residual(self, moments: Moments) -> Residual:
+        if self.substitutes:
+            return moments.last_given_the_first(shape_of(self.lost)[1])
+        return moments.each_given_the_others()
 
 
 def measure_saliency(
@@ -69,11 +82,11 @@ class _Gates:
         removable = {value for family in coupling.families for value in family.tensors}
         for layer in filter(is_dense, network.layers.values()):
             if (source := operands(layer)[0]) in removable:
-                self._gates_at[layer].append(_Gate(0, coupling.units[source], (source,)))
+                self._gates_at[layer].append(_Gate(0, coupling.units[source], _Regression(source)))
         for index, cut in enumerate(cuts, start=coupling.unit_count):
+            regression = _Regression(cut.lost, tuple(cut.substitutes))
             for reader in cut.readers:
-                gate = _Gate(reader.inputs.index(cut.lost), np.array([index]), (*cut.substitutes, cut.lost))
-                self._gates_at[reader].append(gate)
+                self._gates_at[reader].append(_Gate(reader.inputs.index(cut.lost), np.array([index]), regression))
         self._residuals = self._fit(batches)
 
     @torch.no_grad()
@@ -84,8 +97,8 @@ class _Gates:
             for node, inputs in self._network.walk(feeds):
                 seen.update(zip(node.inputs, inputs, strict=True))
             for regression, own in moments.items():
-                own.add(*(seen[value] for value in regression))
-        return {regression: _residual_of(regression, own) for regression, own in moments.items()}
+                own.add(*(seen[value] for value in regression.tensors))
+        return {regression: regression.residual(own) for regression, own in moments.items()}
 
     def run(self, feeds: TorchTensors, values: Tensor) -> TorchTensors:
         """Returns the outputs. `values` has a row of gates for each copy of the graph's batch."""
@@ -93,20 +106,14 @@ class _Gates:
 
         @cache
         def lost_in(regression: _Regression) -> Tensor:
-            return self._residuals[regression](*(seen[value].detach() for value in regression))
+            return self._residuals[regression](*(seen[value].detach() for value in regression.tensors))
 
         def insert_gates(node: ir.Node, inputs: list[Any]) -> None:
             seen.update(zip(node.inputs, inputs, strict=True))
             for position, indices, regression in self._gates_at.get(node, ()):
                 x = inputs[position]
                 by_row = values[:, indices].repeat_interleave(len(x) // len(values), 0)
-                inputs[position] = torch.addcmul(
-                    x, lost_in(regression), by_row.reshape(*by_row.shape, *[1] * (x.ndim - 2))
-                )
+                by_position = by_row.reshape(*by_row.shape, *[1] * (x.ndim - 2))
+                inputs[position] = torch.addcmul(x, lost_in(regression), by_position)
 
         return self._network(feeds, hook=insert_gates)
-
-
-def _residual_of(regression: _Regression, moments: Moments) -> Residual:
-    *substitutes, lost = regression
-    return moments.last_given_the_first(shape_of(lost)[1]) if substitutes else moments.each_given_the_others()

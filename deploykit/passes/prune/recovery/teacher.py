@@ -20,11 +20,11 @@ from deploykit.tasks.base import Task
 
 # A batch has the pixels of eight images of 256 by 256. Set by judgement: a CPU is less efficient on fewer.
 _BATCH_PIXELS = 8 * 256**2
-# A round takes its statistics on at least this many batches and images. With only a handful of images, a channel looks
-# predictable from the others just because those scenes lack what it detects.
+# A round takes its statistics on this many batches, or on more if that is needed for this many images. With only a
+# handful of images, a channel looks predictable from the others just because those scenes lack what it detects.
 _SAMPLE_BATCHES = 8
 _SAMPLE_IMAGES = 64
-_MOST_SAMPLE_PIXELS = 64 * 640**2  # The refit holds them all in memory, so larger images than these are fewer.
+_MOST_SAMPLE_PIXELS = 64 * 640**2  # The refit holds its sample in memory, so above 640 pixels it has fewer images.
 _MOST_MISMATCH = 0.02  # This relative error leaves room for a GPU's TF32, which has ten bits of mantissa.
 
 
