@@ -73,3 +73,11 @@ def few_images(tmp_path_factory):
     root = tmp_path_factory.mktemp("data") / "few"
     shutil.copytree(DEMO_DATA, root, ignore=lambda _, names: [n for n in names if n[:3].isdigit() and int(n[:3]) >= 16])
     return root
+
+
+@pytest.fixture(scope="session")
+def backbone():
+    """The network that has learned every task on the generated shapes. No test may change it."""
+    from shape_models import trained
+
+    return trained()

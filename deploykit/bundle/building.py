@@ -11,8 +11,8 @@ from deploykit.core.logs import logged_stage
 from deploykit.core.options import ImageCount
 from deploykit.core.progress import Progress
 from deploykit.data.dataset import Dataset
-from deploykit.data.opening import open_dataset
 from deploykit.gate.options import ParityOptions
+from deploykit.gate.own_metric import OwnMetric
 from deploykit.gate.verdict import conclude, verdict_without_a_run
 from deploykit.results import BuildResult
 from deploykit.targets import runtimes
@@ -31,16 +31,16 @@ def build_bundle(
     bundle: Bundle,
     options: EngineOptions,
     progress: Progress,
-    data: Path | None = None,
+    dataset: Dataset | None = None,
     val_images: ImageCount | None = None,
+    metric: OwnMetric | None = None,
 ) -> BuildResult:
-    """Builds and verifies the engine. It is scored on `data` if that is given, and always run on the samples."""
+    """Builds and verifies the engine. It is always run on the samples, and scored by any dataset or metric."""
     target = runtimes.device_target(bundle.target, bundle.folder)
     signature = bundle.manifest.signature
     # A build takes minutes, so whatever can be refused is refused first.
     _require_whole(bundle)
-    dataset = open_dataset(data) if data else None
-    target.require_buildable(signature, options, must_run=dataset is not None)
+    target.require_buildable(signature, options, must_run=bool(dataset or metric))
 
     with logged_stage("build"):
         origin = target.origin_here(options)
@@ -57,7 +57,8 @@ def build_bundle(
     if options.is_for_this_device:
         with logged_stage("gate"):
             engine = SerializedEngine(content, origin)
-            result = _verified(result, bundle, target, engine, dataset, val_images, progress)
+            gate_options = ParityOptions(val_images=val_images, metric=metric.function if metric else None)
+            result = _verified(result, bundle, target, engine, dataset, gate_options, metric, progress)
         result = _in_its_place(result, target, origin)
         is_accepted = result.engine.name == target.engine_file
 
@@ -81,7 +82,8 @@ def _verified(
     target: DeviceTarget,
     engine: SerializedEngine,
     dataset: Dataset | None,
-    val_images: ImageCount | None,
+    options: ParityOptions,
+    metric: OwnMetric | None,
     progress: Progress,
 ) -> BuildResult:
     """Adds the audit of the engine's layers to the result, and the gate's verdict if the engine runs."""
@@ -92,8 +94,7 @@ def _verified(
     except DeploykitError as error:
         return _not_run(built, audit, error)
     with closing(runtime):
-        options = ParityOptions(val_images=val_images)
-        judgement, notes = judge_alone(bundle, dataset, options, progress, runtime, audit.checks)
+        judgement, notes = judge_alone(bundle, dataset, options, metric, progress, runtime, audit.checks)
         parity = conclude(judgement)
     return built.model_copy(update={"verdict": parity.verdict, "parity": parity, "notes": (*audit.notes, *notes)})
 

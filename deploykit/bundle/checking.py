@@ -15,17 +15,18 @@ from deploykit.core.checks import Check, requirement
 from deploykit.core.choices import Precision
 from deploykit.core.errors import listing
 from deploykit.core.progress import Progress
-from deploykit.core.runtime import Runtime
+from deploykit.core.runtime import Runner, Runtime
 from deploykit.data.batches import Batch
 from deploykit.data.dataset import Dataset
 from deploykit.data.image_sets import notes_on_reading
 from deploykit.gate import exact
-from deploykit.gate.accuracy import loss_at_export
+from deploykit.gate.accuracy import OwnMetricJudge, loss_at_export
 from deploykit.gate.candidates import engine_candidate, exported_candidate
 from deploykit.gate.comparison import Comparison, SampleComparison, TaskComparison, deviations_of
 from deploykit.gate.descriptions import expected_precision
 from deploykit.gate.deviation import Deviations
 from deploykit.gate.options import ParityOptions
+from deploykit.gate.own_metric import OwnMetric
 from deploykit.gate.policy import Policy, RecordedScore, images_for_check
 from deploykit.gate.samples import Expected, Reference, made_up, on_images, run_again
 from deploykit.gate.verdict import Judgement
@@ -71,17 +72,21 @@ def judge_alone(
     bundle: Bundle,
     dataset: Dataset | None,
     options: ParityOptions,
+    metric: OwnMetric | None,
     progress: Progress,
     engine: Runtime | None = None,
     engine_checks: Sequence[Check] = (),
 ) -> BundleJudgement:
     """Judges a bundle, or an engine that was built from it, without the model that it came from."""
     manifest = bundle.manifest
-    recorded = RecordedScore(manifest.accuracy.reference, comparable=False) if manifest.accuracy else None
+    has_task_score = manifest.scores and not manifest.own_metric
+    recorded = RecordedScore(manifest.scores[0].reference, comparable=False) if has_task_score else None
     gate = BundleGate(bundle, options, engine, recorded)
     images = images_for_check(dataset, gate.task, options, manifest.calibrated_on)
     # The export has tied this graph to PyTorch, so it can stand in for PyTorch on other images.
     cases = on_images(Session(gate.unpruned_model, pooled=True), images, progress) if images else None
+    if metric:
+        gate.score_by(metric, Session(gate.unpruned_model))
     judgement = gate.judge(gate.samples, cases, engine_checks)
     return BundleJudgement(judgement, notes_on_reading(images))
 
@@ -91,12 +96,15 @@ def judge_against(
     reference: Reference,
     dataset: Dataset | None,
     options: ParityOptions,
+    metric: OwnMetric | None,
     description_checks: Iterable[Check],
     progress: Progress,
 ) -> BundleJudgement:
     """Judges a bundle against the model that it came from, which also gives the samples' outputs anew."""
     gate = BundleGate(bundle, options, recorded=reference.recorded)
     images = images_for_check(dataset, gate.task, options, bundle.manifest.calibrated_on)
+    if metric:
+        gate.score_by(metric, reference.run)
     samples = run_again(reference.run, gate.samples)
     cases = None
     if images:
@@ -131,10 +139,13 @@ class BundleGate:
         self.task = task_for(manifest.signature, options.conf or manifest.conf)
         self.float_model = bundle.float_model()
         self._model = bundle.exported_model()
+        self._own_metric: OwnMetricJudge | None = None
+        # A --min-score for the user's metric says nothing about the task's, nor the other way round.
+        recorded_min_score = manifest.min_score if bool(options.metric) == bool(manifest.own_metric) else None
         self._policy = replace(
             Policy.for_check(manifest.precision, options, recorded),
             max_drop=manifest.max_drop if options.max_drop is None else options.max_drop,
-            min_score=manifest.min_score if options.min_score is None else options.min_score,
+            min_score=recorded_min_score if options.min_score is None else options.min_score,
             pruned=manifest.pruned,
         )
         if engine:
@@ -142,6 +153,13 @@ class BundleGate:
         else:
             runtime = runtimes.for_gate(bundle.target, self._model, bundle.converted())
             self._candidate = exported_candidate("model", MODEL_FILE, self._model, _MODEL_DIFFERS, runtime)
+
+    def score_by(self, metric: OwnMetric, reference: Runner) -> None:
+        """Makes the user's metric judge. If it judged the export, the bundle remembers which way is better."""
+        at_export = self._bundle.manifest.own_metric
+        if at_export and at_export.metric == metric.name and at_export.lower_is_better:
+            metric = replace(metric, lower_is_better=True)
+        self._own_metric = OwnMetricJudge(metric, reference, self.task, self._policy)
 
     @cached_property
     def unpruned_model(self) -> ir.Model:
@@ -166,16 +184,18 @@ class BundleGate:
     ) -> Judgement:
         """Judges the samples, and the dataset if there is one. The samples show faults too small for a score."""
         comparisons = list(earlier)
-        if not self._is_engine or dataset is not None:
+        is_scored = dataset is not None or self._own_metric is not None
+        if not self._is_engine or is_scored:
             comparisons.append(exact.of_float_graph(self.float_model, self.task, samples, _RUNTIME_DIFFERS))
-        exported = self._on_samples(samples, "" if dataset is None else ", on the samples")
-        if dataset is not None:
+        exported = self._on_samples(samples, ", on the samples" if is_scored else "")
+        if is_scored:
             comparisons.append(exported)
-            exported = TaskComparison(self._candidate, self.task, self._policy, dataset)
+            exported = TaskComparison(self._candidate, self.task, self._policy, dataset or (), self._own_metric)
         requirements = [*self._requirements(), *checks]
-        at_export = self._bundle.manifest.accuracy
-        if at_export and not exported.scores:
-            requirements.append(loss_at_export(at_export, self.task, self._policy))
+        scored = {scores.pair.part for scores in exported.scores}
+        for at_export in self._bundle.manifest.scores:
+            if at_export.part not in scored:
+                requirements.append(loss_at_export(at_export, self.task, self._policy))
         planned = self.float_model, self._bundle.plan()
         return Judgement(exported, traced_model or self.float_model, samples, comparisons, requirements, planned)
 

@@ -10,9 +10,9 @@ from deploykit.core.choices import Choice, Precision
 from deploykit.core.pconv import PConvBlock
 from deploykit.core.record import Record
 from deploykit.core.signature import Signature
-from deploykit.gate.accuracy import AccuracyAtExport
+from deploykit.gate.results import ScorePair
 
-FORMAT = 5  # `migrations.py` brings each earlier format up to this one.
+FORMAT = 6  # `migrations.py` brings each earlier format up to this one.
 FILE_NAME = "manifest.json"
 
 
@@ -64,9 +64,14 @@ class Manifest(Versioned):
     conf: float
     max_drop: float | None
     min_score: float | None = None
-    accuracy: AccuracyAtExport | None  # None if the export had no labels.
+    scores: tuple[ScorePair, ...]  # The main one is first. There are none if nothing scored the export.
     deviations: dict[str, list[float]] | None = None  # How far FP16 or INT8 was from the reference, on the samples.
     calibrated_on: tuple[str, ...] = ()  # The fingerprints of the images that must never judge it.
     artefacts: tuple[Artefact, ...] = ()
     # What `export --json` printed, for people and their scripts. deploykit never reads it, so it is free to change.
     result: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def own_metric(self) -> ScorePair | None:
+        """The scores that the user's own function gave, if it judged the export. Its code is never stored."""
+        return next((pair for pair in self.scores if pair.is_own_metric), None)

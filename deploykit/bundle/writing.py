@@ -12,7 +12,6 @@ from deploykit.bundle.manifest import FILE_NAME, FORMAT, Artefact, Manifest, Rol
 from deploykit.bundle.reading import Bundle
 from deploykit.core.atomic import recover, replace_file, replace_folder, reporting_write_errors
 from deploykit.core.errors import DeploykitError
-from deploykit.gate.accuracy import AccuracyAtExport
 from deploykit.onnxkit import files
 from deploykit.onnxkit.files import MODEL_FILE
 from deploykit.passes.runner import Outcome
@@ -75,7 +74,6 @@ def write_bundle(result: ExportResult, report: str, source: Path | None, job: Jo
 def _manifest(
     result: ExportResult, source: Path | None, job: Job, outcome: Outcome, artefacts: Sequence[Artefact]
 ) -> Manifest:
-    accuracy = result.parity.accuracy
     # A bundle travels, so it holds no path of the machine that it was exported on.
     portable = result.model_copy(update={"folder": Path(result.folder.name)})
     return Manifest(
@@ -91,7 +89,7 @@ def _manifest(
         conf=job.task.conf,
         max_drop=job.policy.max_drop,
         min_score=job.policy.min_score,
-        accuracy=AccuracyAtExport.model_validate(accuracy, from_attributes=True) if accuracy else None,
+        scores=tuple(scores.pair for scores in outcome.judgement.exported.scores),
         deviations=outcome.judgement.deviations(),
         calibrated_on=outcome.state.calibrated_on,
         artefacts=tuple(artefacts),

@@ -14,9 +14,9 @@ from deploykit.core.pconv import PConvBlock
 from deploykit.core.progress import SILENT, Progress
 from deploykit.data.dataset import Dataset
 from deploykit.data.image_sets import notes_on_reading
-from deploykit.data.opening import open_dataset
 from deploykit.gate.descriptions import described_alike, no_frozen_branch
 from deploykit.gate.file_gate import judge_file
+from deploykit.gate.own_metric import OwnMetric
 from deploykit.gate.policy import images_for_check
 from deploykit.gate.verdict import Judgement, conclude
 from deploykit.onnxkit import metadata
@@ -55,11 +55,11 @@ def _bundle_alone(options: CheckOptions, progress: Progress) -> CheckResult:
             f"{flags[0]} says how to load a model, and a bundle on its own is checked without one.",
             f"Drop {flags[0]}, or write `deploykit check MODEL BUNDLE`.",
         )
-    dataset = open_dataset(options.data) if options.data else None
+    dataset = options.data.dataset if options.data else None
     if options.engine:
         return _engine_against_bundle(options.engine, bundle, dataset, options, progress)
     with logged_stage("gate"):
-        judgement, notes = judge_alone(bundle, dataset, options, progress)
+        judgement, notes = judge_alone(bundle, dataset, options, OwnMetric.from_options(options), progress)
     return _report(str(bundle.folder), judgement, notes, options)
 
 
@@ -71,13 +71,16 @@ def _engine_against_bundle(
     with logged_stage("gate"):
         audit = target.audit_engine(bundle, engine)
         with closing(target.load(engine)) as runtime:
-            judgement, notes = judge_alone(bundle, dataset, options, progress, runtime, audit.checks)
+            judgement, notes = judge_alone(
+                bundle, dataset, options, OwnMetric.from_options(options), progress, runtime, audit.checks
+            )
     result = _report(str(bundle.folder), judgement, (*audit.notes, *notes), options)
     return result.model_copy(update={"layers": audit.layers, "unconfirmed": audit.unconfirmed})
 
 
 def _bundle_against_model(bundle: Bundle, options: CheckOptions, progress: Progress) -> CheckResult:
     exported = bundle.manifest.signature
+    metric = OwnMetric.from_options(options)
     loading = options_matching(exported, options)
     with open_source(options.model, loading, progress) as source:
         as_trained = infer_signature(source, loading, exported.task)
@@ -88,13 +91,16 @@ def _bundle_against_model(bundle: Bundle, options: CheckOptions, progress: Progr
             *described_alike(str(bundle.folder), as_trained.signature, exported, exported.names),
         ]
         with logged_stage("gate"):
-            judgement, notes = judge_against(bundle, loaded.reference, loaded.dataset, options, checks, progress)
+            judgement, notes = judge_against(
+                bundle, loaded.reference, loaded.dataset, options, metric, checks, progress
+            )
     pconvs = () if bundle.manifest.pruned else bundle.manifest.pconvs  # They count the unpruned graph's channels.
     title = f"{bundle.folder} against {source.file or source.name}"
     return _report(title, judgement, (*loaded.image_notes, *notes), options, pconvs)
 
 
 def _file_against_model(path: Path, options: CheckOptions, progress: Progress) -> CheckResult:
+    metric = OwnMetric.from_options(options)
     model = foreign.load_foreign(path)
     loading = foreign.shaped_like(model, options, can_vary=not is_onnx(options.model) or options.dynamic)
     described = metadata.signature_in(model)
@@ -104,7 +110,7 @@ def _file_against_model(path: Path, options: CheckOptions, progress: Progress) -
         images = images_for_check(loaded.dataset, task, options)
         checks = described_alike(path.name, loaded.signature, described, recorded_hints(model.metadata_props).names)
         with logged_stage("gate"):
-            judgement = judge_file(path.name, model, loaded.reference, task, images, options, checks, progress)
+            judgement = judge_file(path.name, model, loaded.reference, task, images, options, metric, checks, progress)
     notes = (*loaded.input_notes, *loaded.image_notes, *notes_on_reading(images))
     return _report(f"{path} against {source.file or source.name}", judgement, notes, options)
 

@@ -13,7 +13,9 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.logs import logged_stage
 from deploykit.core.progress import SILENT, Progress
 from deploykit.data.image_sets import choose_images, notes_on_reading
+from deploykit.gate.accuracy import OwnMetricJudge
 from deploykit.gate.export_gate import ExportGate
+from deploykit.gate.own_metric import OwnMetric
 from deploykit.gate.policy import Policy, require_effect
 from deploykit.gate.verdict import conclude
 from deploykit.onnxkit import audit
@@ -45,6 +47,7 @@ def run(options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
         require_tunable(target)
     folder = options.output or Path(f"{Path(name_of_model(options.model)).stem}_deploy")
     writing.require_usable(folder)
+    metric = OwnMetric.from_options(options)
 
     # numpy's idle threads spin, and would hold cores against the runtimes that do the real work.
     with threadpool_limits(1, "blas"), open_source(options.model, options, progress) as source:
@@ -52,7 +55,8 @@ def run(options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
         job = _job(loaded, target, precision, options, progress)
         judging = job.images.judge if job.images else None
         require_effect(options, job.task, judging)
-        gate = ExportGate(loaded.reference, job.task, target, job.policy, judging, options.seed, progress)
+        judge = OwnMetricJudge(metric, loaded.reference.run, job.task, job.policy) if metric else None
+        gate = ExportGate(loaded.reference, job.task, target, job.policy, judging, options.seed, progress, judge)
         outcome = run_export(stages_for(job, is_quantized=loaded.is_quantized), loaded.source.traced_model, gate)
 
         with logged_stage("write"):
@@ -66,7 +70,8 @@ def run(options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
                     writing.write_failure(result, report)
 
     if result.passed and target.can_build_here():
-        return result.model_copy(update={"engine": build_bundle(Bundle.open(folder), EngineOptions(), progress)})
+        engine = build_bundle(Bundle.open(folder), EngineOptions(), progress, metric=metric)
+        return result.model_copy(update={"engine": engine})
     return result
 
 
@@ -82,12 +87,13 @@ def _job(loaded: LoadedModel, target: Target, precision: Precision, options: Exp
     is_pruned = options.speedup is not None
     images = choose_images(
         loaded.dataset,
-        options.calib,
+        options.calib.dataset if options.calib else None,
         task,
         seed=options.seed,
         int8=is_int8,
         distils=is_pruned,
         count=options.val_images,
+        labelled=options.metric is None,
     )
     if is_int8 and images is None:
         raise DeploykitError(

@@ -22,8 +22,8 @@ from deploykit.core.options import (
     Switch,
     Text,
 )
-from deploykit.data.options import DATA
-from deploykit.gate.options import VAL_IMAGES, GateOptions, ParityOptions
+from deploykit.data.options import DATA, PathOrIterable
+from deploykit.gate.options import VAL_IMAGES, GateOptions, MetricOptions, ParityOptions
 from deploykit.predictor.options import PredictorOptions
 from deploykit.sources.options import PathOrModule, SourceOptions
 from deploykit.targets.options import ENGINE_FILE, TARGET, EngineOptions, TritonBackend
@@ -60,14 +60,14 @@ class ExportOptions(RewriteOptions, GateOptions, SourceOptions):
     keep_float: Repeated[str, str] = Repeated(
         str, "Keep the modules that match this pattern out of INT8. It can be repeated.", metavar="GLOB"
     )
-    calib: OptionalPath = OptionalPath("Calibrate on these images, in place of the dataset's.", metavar="PATH")
+    calib: PathOrIterable = PathOrIterable("Calibrate on these images, in place of the dataset's.", metavar="PATH")
     raw_input: Switch[bool] = Switch("Take BGR bytes as the input, and normalize them in the graph.", default=False)
     top_k: Number[int | None] = Number(int, ABOVE_ZERO, "Pick the N best candidates in the graph.", metavar="N")
     tune: Switch[bool] = Switch("Choose between equal forms by timing them on the target's runtime.", default=False)
     speedup: Number[float | None] = Number(
         float,
         _ABOVE_ONE,
-        "Prune and distil the model until it is X times as fast. It needs labelled images.",
+        "Prune and distil the model until it is X times as fast. It needs labelled images, or images and --metric.",
         metavar="X",
     )
     effort: Number[float | None] = Number(
@@ -105,21 +105,21 @@ class CheckOptions(ParityOptions, SourceOptions):
 
 
 @dataclass
-class BuildOptions(EngineOptions):
+class BuildOptions(MetricOptions, EngineOptions):
     """Build a bundle's engine on the device that will run it, and verify it there."""
 
     bundle: RequiredPath = _BUNDLE
     _: KW_ONLY
-    data: OptionalPath = DATA
+    data: PathOrIterable = DATA
     val_images: CountOrAll = VAL_IMAGES
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.val_images and not self.data:
             raise DeploykitError("--val-images draws from a dataset, and there is none.", "Name one with --data.")
-        if self.compute_capability and (self.dla is not None or self.data):
+        if self.compute_capability and (self.dla is not None or self.data or self.metric):
             raise DeploykitError(
-                "--compute-capability builds for a GPU that is not here, so --dla and --data have no use.",
+                "--compute-capability builds for a GPU that is not here, so --dla, --data and --metric have no use.",
                 "Drop them, or build on the device.",
             )
 

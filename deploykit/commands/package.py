@@ -9,10 +9,10 @@ from deploykit.commands.options import Consumer, PackageOptions
 from deploykit.core.atomic import replace_folder
 from deploykit.core.errors import DeploykitError
 from deploykit.core.progress import SILENT, Progress
+from deploykit.core.signature import YOLO_IOU
 from deploykit.results import PackageResult
 from deploykit.serving import Package, deepstream, triton
 from deploykit.targets.options import TritonBackend
-from deploykit.tasks.options import DEFAULT_IOU
 
 
 def run(options: PackageOptions, progress: Progress = SILENT) -> PackageResult:
@@ -44,4 +44,4 @@ def _for_deepstream(bundle: Bundle) -> Package:
     deepstream.require_readable(manifest.signature)  # First, since a new export would undo a build.
     content, origin = bundle.target.engine_to_serve(bundle.folder, "and package it there")
     dla = origin.dla if origin else None
-    return deepstream.package(manifest.signature, manifest.precision, manifest.conf, DEFAULT_IOU, content, dla)
+    return deepstream.package(manifest.signature, manifest.precision, manifest.conf, YOLO_IOU, content, dla)

@@ -32,6 +32,7 @@ class Resize(Choice):
     """How an image is brought to the size of the model's input."""
 
     LETTERBOX = "letterbox"
+    PAD = "pad"  # A letterbox whose border is all on the right or at the bottom, as in YOLOX.
     STRETCH = "stretch"
     CROP = "crop"
     SQUASH = "squash"  # As timm names it: stretched a little past the input's size, and then cropped.
@@ -45,6 +46,32 @@ class Interpolation(Choice):
     BICUBIC = "bicubic"
 
 
+class BoxFormat(Choice):
+    """How a detector writes a box. It is in the input's pixels, or in fractions of the input if the name ends in n."""
+
+    XYXY = "xyxy"
+    XYXYN = "xyxyn"
+    YXYX = "yxyx"
+    YXYXN = "yxyxn"
+    CXCYWH = "cxcywh"  # The centre and the size.
+    CXCYWHN = "cxcywhn"
+    XYWH = "xywh"  # The top left corner and the size, as in COCO's labels.
+    XYWHN = "xywhn"
+    GRID = "grid"  # The centre's offset from its cell and the logarithm of the size, both in cells, as in YOLOX.
+
+    @property
+    def is_normalized(self) -> bool:
+        return self.endswith("n")
+
+
+class Background(Choice):
+    """Where a detector's class for "no object" lies among its scores. With one, logits go through a softmax."""
+
+    FIRST = "first"
+    LAST = "last"
+    NONE = "none"
+
+
 class TaskName(Choice):
     """The names of the built-in tasks. A task is identified by a plain string, so a new one need not be listed here."""
 
@@ -53,5 +80,6 @@ class TaskName(Choice):
     POSE = "pose"
     OBB = "obb"
     CLASSIFY = "classify"
+    SEMANTIC = "semantic"
     LANDMARKS = "landmarks"
     TENSORS = "tensors"

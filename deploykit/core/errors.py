@@ -1,6 +1,8 @@
-"""The error that users see, and two helpers for writing messages."""
+"""The error that users see, and helpers for writing messages."""
 
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class DeploykitError(Exception):
@@ -24,3 +26,15 @@ def listing(names: Iterable[str], limit: int = 8) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def raised_in(error: BaseException) -> str:
+    """Describes an exception from the user's code, with its line, in words that follow a subject."""
+    package = Path(__file__).parent.parent
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if package not in Path(frame.filename).parents
+    ]
+    # A library that the user's code has called is rarely where the fault is.
+    own_frames = [frame for frame in frames if frame.filename == frames[0].filename]
+    where = f", at {own_frames[-1].filename}:{own_frames[-1].lineno}" if own_frames else ""
+    return f"raised {type(error).__name__}: {error}{where}"

@@ -115,6 +115,7 @@ class Range(NamedTuple):
 
 
 NOT_NEGATIVE = Range(lambda number: number >= 0, "Give 0 or more.")
+FINITE = Range(math.isfinite, "Give a number.")
 ABOVE_ZERO = Range(lambda number: 0 < number < math.inf, "Give a number above 0.")
 BETWEEN_0_AND_1 = Range(lambda number: 0 < number < 1, "Give a value between 0 and 1.")
 

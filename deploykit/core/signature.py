@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 
-from deploykit.core.choices import Interpolation, Resize
+from deploykit.core.choices import Background, BoxFormat, Interpolation, Resize
 from deploykit.core.record import Array, Record, Tensors
 
 SMALLEST_SIDE = 32  # The least height or width of a dynamic image input. It is the coarsest stride of most networks.
+YOLO_IOU = 0.7  # This is the threshold for NMS in Ultralytics' validator.
 
 
 class Preprocessing(Record):
@@ -96,6 +97,20 @@ class Part(Record):
         return whole[(*earlier_axes, slice(self.start, self.stop))]
 
 
+class Head(Record):
+    """How a detector writes its candidate boxes, and what must still be done to them."""
+
+    box_format: BoxFormat = BoxFormat.CXCYWH
+    strides: tuple[int, ...] = ()  # These are the levels of the feature pyramid, which `grid` boxes need.
+    background: Background = Background.NONE
+    nms_iou: float | None = YOLO_IOU  # This is None if the head gives no duplicates.
+    reorders: bool = False  # The graph picks and ranks the candidates, so rounding can change their order.
+
+    def __str__(self) -> str:
+        nms = f"NMS at IoU {self.nms_iou:g}" if self.nms_iou else "no NMS"
+        return f"--box-format {self.box_format}, --background {self.background}, {nms}"
+
+
 class Signature(Record):
     """All that is needed to feed a model and to decode its outputs."""
 
@@ -107,6 +122,7 @@ class Signature(Record):
     names: tuple[str, ...] = ()  # The names of the classes.
     stride: int = 1  # The height and the width must be multiples of this.
     keypoints: tuple[int, int] | None = None  # How many a detection has, and the numbers in each.
+    head: Head | None = None  # A detector has none if it follows Ultralytics' conventions.
     within_graph: Preprocessing | None = None  # What a graph that takes frames does to them itself.
     top_k: int | None = None  # The graph picks this many candidates, which still need NMS.
 

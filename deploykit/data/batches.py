@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,36 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array, Tensors
 from deploykit.core.signature import Signature
 from deploykit.data.arrays import matched
-from deploykit.data.dataset import Dataset, index_of
+from deploykit.data.dataset import Dataset
+from deploykit.data.objects import Size
 from deploykit.data.preprocess import Rectangle, to_input
 
-# It takes an image's file and its placement in the input, and returns its label in the input's pixels.
-LabelReader = Callable[[str, Rectangle], Array]
+
+class PlacedImage(NamedTuple):
+    """An item of a dataset, and where it lies in the model's input."""
+
+    item: str
+    size: Size
+    placement: Rectangle
+
+    def to_input(self, fractions: Array) -> Array:
+        """Maps x and y from fractions of the image to the input's pixels."""
+        left, top, width, height = self.placement
+        return np.asarray(fractions * (width, height) + (left, top))
+
+    def resampled(self, pixels: Array, input_size: Size, outside: int) -> Array:
+        """Returns a map of labels that covers the image, as it lies in the input. No values are blended."""
+        left, top, width, height = self.placement
+        # Each of the input's pixels takes the value that lies under its centre.
+        rows = np.floor((np.arange(input_size[0]) + 0.5 - top) * pixels.shape[0] / height)
+        columns = np.floor((np.arange(input_size[1]) + 0.5 - left) * pixels.shape[1] / width)
+        with_border = np.pad(pixels, 1, constant_values=outside)
+        own_rows = with_border.take(rows.astype(int) + 1, 0, mode="clip")
+        return np.asarray(own_rows.take(columns.astype(int) + 1, 1, mode="clip"))
+
+
+# It returns an image's label, in the input's pixels and in whatever form its task's metrics read.
+LabelReader = Callable[[PlacedImage], Any]
 
 
 @dataclass(frozen=True)
@@ -25,13 +50,12 @@ class Batch:
 
     feeds: Tensors
     images: int = 0  # This many rows are real images. Repeats fill up the last batch, and a probe has none.
-    labels: Sequence[Array] = ()  # Each image has what the task's `LabelReader` returns.
+    labels: Sequence[Any] = ()  # Each image has what the task's `LabelReader` returns.
 
 
 class _PreparedImage(NamedTuple):
-    file: str
     values: Array  # This is a batch of one.
-    placement: Rectangle
+    placed: PlacedImage
 
 
 @dataclass(frozen=True)
@@ -74,10 +98,15 @@ class ImageSet:
                     "Only the first axis may differ: it counts the samples.",
                 )
         for start in range(0, len(self.files), self.batch_size):
-            rows = [index_of(item) for item in self.files[start : start + self.batch_size]]
-            with_repeats = np.resize(rows, self.batch_size)
-            feeds = {spec.name: arrays[spec.name][with_repeats].astype(spec.dtype) for spec in specs}
-            yield Batch(feeds, len(rows))
+            items = self.files[start : start + self.batch_size]
+            with_repeats = np.resize([self.dataset.rows[item] for item in items], self.batch_size)
+            feeds = {spec.name: np.array(arrays[spec.name][with_repeats], spec.dtype) for spec in specs}
+            labels = [self.read_label(self._filling_the_input(item)) for item in items] if self.read_label else []
+            yield Batch(feeds, len(items), labels)
+
+    def _filling_the_input(self, item: str) -> PlacedImage:
+        height, width = self.signature.inputs[0].size
+        return PlacedImage(item, (height, width), Rectangle(0, 0, width, height))
 
     def _image_batches(self) -> Iterator[Batch]:
         name = self.signature.inputs[0].name
@@ -85,7 +114,7 @@ class ImageSet:
         while images := list(islice(prepared, self.batch_size)):
             with_repeats = [images[row % len(images)] for row in range(self.batch_size)]
             values = np.concatenate([image.values for image in with_repeats])
-            labels = [self.read_label(image.file, image.placement) for image in images] if self.read_label else []
+            labels = [self.read_label(image.placed) for image in images] if self.read_label else []
             yield Batch({name: values}, len(images), labels)
 
     def _prepare_images(self) -> Iterator[_PreparedImage]:
@@ -99,7 +128,7 @@ class ImageSet:
                 continue
             # Each image is shrunk as soon as it is read, since a batch of camera frames is large.
             values, (placement,) = to_input([pixels], self.signature.inputs[0], preprocessing)
-            yield _PreparedImage(file, values, placement)
+            yield _PreparedImage(values, PlacedImage(file, pixels.shape[:2], placement))
         if self.unreadable.issuperset(self.files):
             raise DeploykitError(
                 f"None of the images drawn from {self.dataset.location} can be read, such as {self.files[0]}.",

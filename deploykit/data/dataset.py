@@ -10,25 +10,33 @@ from pathlib import Path
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array, Tensors
+from deploykit.data.objects import Annotations
 from deploykit.data.preprocess import read_image
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
-_TRAIN_FOLDERS = ("train",)
-_VAL_FOLDERS = ("val", "valid", "validation", "test")
+# These name the splits, the likeliest first.
+TRAIN_WORDS = ("train", "training")
+VAL_WORDS = ("val", "valid", "validation", "test")
+# Set by judgement. If none of about this many images has a label file, the dataset is taken to have no labels.
+_IMAGES_SEARCHED_FOR_LABELS = 500
 
 
 @dataclass(frozen=True)
 class Dataset:
     """The items of a dataset's two splits, and what is known about their labels."""
 
-    location: Path
+    location: Path | str  # For a dataset that lies in no file, these are words that describe it.
     train: Sequence[str]
     val: Sequence[str] = ()
     names: tuple[str, ...] = ()  # The names of the classes.
-    has_boxes: bool = False  # Each image has a YOLO label file, or else is background.
+    names_by_id: tuple[str, ...] = ()  # The same, each at the position of its id, which some models take as its index.
+    annotations: Annotations | None = None  # The objects in each image.
+    keypoint_sigmas: tuple[float, ...] = ()  # The constants of OKS, if the dataset has its own.
+    read_mask: Callable[[str], Array | None] | None = None  # It returns the class of each of an image's pixels.
     has_class_folders: bool = False  # Each image lies in a folder named after its class.
     points: Mapping[str, Array] = field(default_factory=dict)  # Each face's landmarks, as fractions of its crop.
-    arrays: Tensors = field(default_factory=dict)  # These stand in for images, and each item is then a row of them.
+    arrays: Tensors = field(default_factory=dict)  # These stand in for images.
+    rows: Mapping[str, int] = field(default_factory=dict)  # Each item's row in those arrays.
     read: Callable[[str], Array | None] = read_image  # It returns an item's BGR pixels, or None if it is unreadable.
 
 
@@ -43,13 +51,24 @@ def file_of(item: str) -> Path:
 
 
 def index_of(item: str) -> int:
-    """Returns the number of the frame or the row, for an item that `item_in` made."""
+    """Returns the number of the frame, for an item that `item_in` made."""
     return int(item.rpartition("#")[2])
 
 
 def folder_of(image: str) -> str:
     """Returns an image's folder. It avoids `Path`, which is slow for a million images."""
     return image.rpartition(os.sep)[0]
+
+
+def mirrored(image: str, folder: str, twin: str) -> Path | None:
+    """Returns an image's path with `twin` in place of the last folder called `folder`, or None if it lies in none."""
+    before, separator, after = str(Path(image).absolute()).rpartition(f"{os.sep}{folder}{os.sep}")
+    return Path(before or os.sep, twin, after) if separator else None
+
+
+def sparse_sample(images: Sequence[str]) -> Sequence[str]:
+    """Returns enough of the images to tell whether a dataset has labels, evenly spaced."""
+    return images[:: len(images) // _IMAGES_SEARCHED_FOR_LABELS + 1]
 
 
 def text_lines(file: Path) -> list[str]:
@@ -76,7 +95,7 @@ def images_under(folder: Path) -> list[str]:
 
 def read_folder(root: Path) -> Dataset:
     """Reads a folder of images, or of class folders. Either may be divided into `train` and `val`."""
-    splits = (_first_folder(root, _TRAIN_FOLDERS), _first_folder(root, _VAL_FOLDERS))
+    splits = (_first_folder(root, TRAIN_WORDS), _first_folder(root, VAL_WORDS))
     folders = [split for split in splits if split] or [root]
     train = images_under(folders[0])
     val = images_under(folders[1]) if len(folders) > 1 else ()

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Protocol
 
 from deploykit.core.errors import DeploykitError, counted, listing
@@ -12,7 +11,6 @@ from deploykit.core.signature import Signature
 from deploykit.data import sampling
 from deploykit.data.batches import ImageSet, LabelReader
 from deploykit.data.dataset import Dataset
-from deploykit.data.opening import open_dataset
 
 DEFAULT_VAL_IMAGES = 1000  # Set by judgement. More images narrow the score's interval, but lengthen the export.
 
@@ -61,7 +59,13 @@ class LabelledModel(Protocol):
 
 
 def images_to_check(
-    dataset: Dataset, task: LabelledModel, *, seed: int, count: ImageCount | None, calibrated: Collection[str] = ()
+    dataset: Dataset,
+    task: LabelledModel,
+    *,
+    seed: int,
+    count: ImageCount | None,
+    calibrated: Collection[str] = (),
+    labelled: bool = True,
 ) -> ImageSet:
     """Draws the images that judge a finished model, leaving out those that it was calibrated on."""
     val = sampling.split_of(dataset, seed, hold_back=False).val
@@ -71,28 +75,29 @@ def images_to_check(
             f"The bundle was calibrated on every image in {dataset.location}, so they cannot judge it.",
             "Give --data other images, or a dataset with a val split.",
         )
-    return _image_set(dataset, judged, task, labelled=True)
+    return _image_set(dataset, judged, task, labelled=labelled)
 
 
 def choose_images(
     dataset: Dataset | None,
-    calib: Path | None,
+    calib: Dataset | None,
     task: LabelledModel,
     *,
     seed: int,
     int8: bool,
     distils: bool = False,
     count: ImageCount | None = None,
+    labelled: bool = True,
 ) -> Images | None:
     """Draws an export's images, or returns None if it has none. No image that judges also calibrates or distils.
 
     `dataset` (from --data) judges and `calib` calibrates. If only one of them is given, it does both.
+    No labels are read unless `labelled` is true.
     """
-    calib_dataset = open_dataset(calib) if calib else None
-    judging = dataset or calib_dataset
+    judging = dataset or calib
     if judging is None:
         return None
-    calibrating = calib_dataset or judging
+    calibrating = calib or judging
     is_fitted = int8 or distils
     if calibrating is judging:
         train, val = sampling.split_of(judging, seed, hold_back=is_fitted)
@@ -117,9 +122,9 @@ def choose_images(
     search_files = pool[::-1][: sampling.SEARCH_IMAGES]
     # Labels are read only from --data, since the images of --calib may be of other classes.
     return Images(
-        calibrate=_image_set(calibrating, calibration_files, task, labelled=calib_dataset is None),
-        search=_image_set(calibrating, search_files, task, labelled=calib_dataset is None),
-        judge=_image_set(judging, judged, task, labelled=dataset is not None),
+        calibrate=_image_set(calibrating, calibration_files, task, labelled=labelled and calib is None),
+        search=_image_set(calibrating, search_files, task, labelled=labelled and calib is None),
+        judge=_image_set(judging, judged, task, labelled=labelled and dataset is not None),
         distil=_image_set(calibrating, pool, task, labelled=False) if distils else None,
     )
 

@@ -133,9 +133,11 @@ def _placement(image_shape: tuple[int, ...], input_size: tuple[int, int], prepro
         return _torchvision_placement(image_shape, input_size, preprocessing)
     image_height, image_width = image_shape[:2]
     ratios = (input_height / image_height, input_width / image_width)
-    scale = min(ratios) if resize is Resize.LETTERBOX else max(ratios) / preprocessing.crop_fraction
+    scale = min(ratios) if resize in (Resize.LETTERBOX, Resize.PAD) else max(ratios) / preprocessing.crop_fraction
     height = max(round(image_height * scale), 1)
     width = max(round(image_width * scale), 1)
+    if resize is Resize.PAD:
+        return Rectangle(0, 0, width, height)
     return Rectangle((input_width - width) // 2, (input_height - height) // 2, width, height)
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deploykit.data.dataset import Dataset, file_of, folder_of
-from deploykit.data.yolo_labels import classes_in
 
 # These are all set by judgement.
 CALIBRATION_IMAGES = 192  # More would steady the ranges, but each one lengthens the calibration.
@@ -48,7 +47,7 @@ def _with_a_third_held_back(images: Sequence[str], seed: int) -> Split:
 
 def _classes_of(dataset: Dataset, image: str) -> list[str]:
     """Returns the classes of an image's labels. An image that has no boxes is classed by its folder."""
-    return classes_in(image) if dataset.has_boxes else [folder_of(image)]
+    return dataset.annotations.classes_in(image) if dataset.annotations else [folder_of(image)]
 
 
 def to_calibrate(dataset: Dataset, images: Sequence[str], seed: int) -> list[str]:
@@ -73,7 +72,7 @@ def to_distil(first: Sequence[str], images: Sequence[str], seed: int) -> list[st
 def to_judge(dataset: Dataset, images: Sequence[str], count: int, seed: int, calibrated: Collection[str]) -> list[str]:
     """Draws a random sample, in which rare classes are topped up. `calibrated` holds fingerprints to leave out."""
     order = random.Random(seed).sample(images, len(images))
-    if count < len(images) and (dataset.has_boxes or dataset.has_class_folders):
+    if count < len(images) and (dataset.annotations or dataset.has_class_folders):
         order = list(dict.fromkeys([*_some_of_each_class(dataset, order, count), *order]))
     unseen = (image for image in order if not calibrated or fingerprint(image) not in calibrated)
     return list(islice(unseen, count))

@@ -6,14 +6,13 @@ from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import numpy as np
 import yaml
 
 from deploykit.core.errors import DeploykitError
-from deploykit.data.dataset import Dataset, images_under, is_image, text_lines
-from deploykit.data.yolo_labels import label_file
-
-# Set by judgement. If none of about this many images has a label file, the dataset is taken to have no labels.
-_IMAGES_SEARCHED_FOR_LABELS = 500
+from deploykit.data.class_masks import IGNORED, ClassMasks, with_class_masks
+from deploykit.data.dataset import Dataset, images_under, is_image, sparse_sample, text_lines
+from deploykit.data.yolo_labels import YoloAnnotations, label_file
 
 
 def read_yaml(file: Path) -> Dataset:
@@ -29,8 +28,16 @@ def read_yaml(file: Path) -> Dataset:
     roots = _possible_roots(file, _as_path(fields.get("path") or "."))
     train = _images_of_split(fields["train"], roots, file)
     val = _images_of_split(fields.get("val") or fields.get("validation"), roots, file)
-    has_boxes = _has_label_files(val or train)
-    return Dataset(file, train, val, _class_names(fields, file), has_boxes=has_boxes)
+    has_label_files = any(label_file(image).exists() for image in sparse_sample(val or train))
+    dataset = Dataset(
+        file,
+        train,
+        val,
+        _class_names(fields, file),
+        annotations=YoloAnnotations() if has_label_files else None,
+        keypoint_sigmas=_keypoint_sigmas(fields, file),
+    )
+    return with_class_masks(dataset, _class_masks(fields, file))
 
 
 def _as_path(written: object) -> Path:
@@ -102,9 +109,29 @@ def _images_listed_in(file: Path, roots: list[Path]) -> list[str]:
     return images
 
 
-def _has_label_files(images: Sequence[str]) -> bool:
-    spacing = len(images) // _IMAGES_SEARCHED_FOR_LABELS + 1
-    return any(label_file(image).exists() for image in images[::spacing])
+def _keypoint_sigmas(fields: dict[str, Any], file: Path) -> tuple[float, ...]:
+    try:
+        sigmas = np.array(fields.get("kpt_oks_sigmas") or (), float).ravel()
+        if not (sigmas > 0).all():
+            raise ValueError(sigmas)
+    except (ValueError, TypeError) as error:
+        raise DeploykitError(
+            f"`kpt_oks_sigmas` in {file} is not valid.", "Give a list with a number above 0 for each keypoint."
+        ) from error
+    return tuple(sigmas.tolist())
+
+
+def _class_masks(fields: dict[str, Any], file: Path) -> ClassMasks:
+    try:
+        pairs = (fields.get("label_mapping") or {}).items()
+        renumbering = {int(value): IGNORED if label == "ignore_label" else int(label) for value, label in pairs}
+        if min(renumbering.values(), default=0) < 0:
+            raise ValueError(renumbering)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DeploykitError(
+            f"`label_mapping` in {file} is not valid.", "Map each value in the masks to a class, or to `ignore_label`."
+        ) from error
+    return ClassMasks([("images", str(_as_path(fields.get("masks_dir") or "masks")))], renumbering)
 
 
 def _class_names(fields: dict[str, Any], file: Path) -> tuple[str, ...]:

@@ -1,19 +1,23 @@
-"""Scores the reference and the exported model on the same labelled images, and holds the loss to the budget."""
+"""Holds the loss of a score to the budget. The score comes from labels, or from the user's own metric."""
 
 import math
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
 from deploykit.core.checks import Check
-from deploykit.core.record import Array, Record
+from deploykit.core.errors import DeploykitError
+from deploykit.core.runtime import Runner
 from deploykit.gate import limits
 from deploykit.gate.chance import bonferroni, most_events
 from deploykit.gate.checks import Reading, closest_to_failing
+from deploykit.gate.own_metric import Measurement, OwnMetric
 from deploykit.gate.policy import Policy, RecordedScore
-from deploykit.gate.results import Accuracy
+from deploykit.gate.results import Accuracy, ScorePair
 from deploykit.tasks.base import Task
+from deploykit.tasks.metrics import Metric, Scoreboard
 
 # Set by judgement. More resamples steady the ends of the interval, but each one scores both models again.
 _RESAMPLES = 400
@@ -21,114 +25,122 @@ _RESAMPLES = 400
 _LOW_PERCENTILE = 2.5
 _HIGH_PERCENTILE = 97.5
 
-LOSS_CHECKS = ("loss", "class_loss")  # The ids of the checks that hold a score to the budget.
+LOSS_CHECKS = ("loss", "class_loss")  # The measures that hold a score to the budget.
 
 _WRONG_MODEL = "Check --code and the preprocessing. If this score is right, give a --min-score that it meets."
 
 
-def _points_worse(task: Task, score: float, *, than: float) -> float:
-    """Returns how far `score` is worse than another, whether the task's metric should be high or low."""
-    return task.metric_sign * (than - score)
+def _loss_reading(pair: ScorePair, budget: float) -> Reading:
+    return Reading(pair.id_of("loss"), f"the loss of {pair.metric}", pair.loss, budget, pair.images)
 
 
-def _loss(task: Task, reference_score: float, exported_score: float) -> float:
-    loss = _points_worse(task, exported_score, than=reference_score)
-    return round(loss, 9)  # Rounding makes one image in a hundred exactly one point.
-
-
-class AccuracyAtExport(Record):
-    """The scores that a bundle's manifest records, in points."""
-
-    metric: str
-    images: int
-    reference: float
-    exported: float
-
-
-def loss_at_export(accuracy: AccuracyAtExport, task: Task, policy: Policy) -> Check:
+def loss_at_export(recorded: ScorePair, task: Task, policy: Policy) -> Check:
     """Holds the loss that a manifest records to the budget, which a bundle of format 1 or 2 may have exceeded."""
-    loss = _loss(task, accuracy.reference, accuracy.exported)
-    budget = policy.budget(task.signature.task)
-    reading = Reading("loss", f"the loss of {accuracy.metric}", loss, budget, accuracy.images)
+    reading = _loss_reading(recorded, policy.budget(task.signature.task))
     return reading.to_check("export", "the bundle, at its export", "Export it again, which finds a safer plan.")
 
 
-class Scores:
-    """Both models' scores, from their predictions and the labels of each image. The constructor computes them.
+class Scores(ABC):
+    """Both models' scores by one metric, and the readings that hold them to the policy."""
+
+    def __init__(self, pair: ScorePair, task: Task, policy: Policy) -> None:
+        self.pair = pair
+        self._task = task
+        self._policy = policy
+        self._budget = policy.budget(task.signature.task)
+        self._min_score = None if pair.part else policy.min_score
+
+    @property
+    @abstractmethod
+    def accuracy(self) -> Accuracy:
+        """The scores as a result reports them."""
+
+    def readings(self) -> Iterator[Reading]:
+        """Yields the readings of the exported model: its loss, and any --min-score."""
+        # The budget is a maximum, so the measured loss is held to it however wide its interval is.
+        yield _loss_reading(self.pair, self._budget)
+        if self._min_score is not None:
+            yield self._min_score_reading(self.pair.exported, self._min_score)
+
+    def reference_readings(self) -> Iterator[Reading]:
+        """Yields the readings of the reference's own score.
+
+        A model that was loaded or fed wrongly still agrees with its own export, so only its score can expose it.
+        """
+        if self._min_score is not None:
+            of_reference = self._min_score_reading(self.pair.reference, self._min_score)
+            of_exported = self._min_score_reading(self.pair.exported, self._min_score)
+            # The exported model's score decides. If both fall short, this reading says that no other plan can help.
+            if of_reference.value > 0 and of_exported.value > 0:
+                yield of_reference._replace(remedy=_WRONG_MODEL)
+
+    def _min_score_reading(self, score: float, min_score: float) -> Reading:
+        name = f"the shortfall of {self.pair.metric} from --min-score"
+        return Reading("min_score", name, self.pair.points_worse(score, than=min_score), 0, self.pair.images)
+
+
+class LabelScores(Scores):
+    """Scores from labelled images.
 
     The interval on the loss comes from a paired percentile bootstrap (Efron and Tibshirani, 1993): the images are
     resampled with replacement, and both models are scored on each resample.
     """
 
     def __init__(
-        self, task: Task, policy: Policy, reference: Sequence[Array], exported: Sequence[Array], labels: Sequence[Array]
+        self, metric: Metric, reference: Scoreboard, exported: Scoreboard, images: int, task: Task, policy: Policy
     ) -> None:
-        self._task = task
-        self._policy = policy
-        self._images = len(labels)
-        self._labels_by_class = task.class_counts(labels)
-        self._reference_by_class = task.class_scores(reference, labels)
-        self._exported_by_class = task.class_scores(exported, labels)
-
-        # A scorer takes the number of times that each image counts.
-        score_reference = task.scorer(reference, labels)
-        score_exported = task.scorer(exported, labels)
-        each_once = np.ones(self._images, int)
-        self._reference_score = score_reference(each_once)
-        self._exported_score = score_exported(each_once)
+        each_once = np.ones(images, int)
+        pair = ScorePair(
+            metric=metric.name,
+            part=metric.part,
+            lower_is_better=metric.lower_is_better,
+            images=images,
+            reference=reference.score(each_once),
+            exported=exported.score(each_once),
+        )
+        super().__init__(pair, task, policy)
+        self._protocol = metric.protocol
+        self._labels_by_class = reference.labels_by_class
+        self._reference_by_class = reference.scores_by_class()
+        self._exported_by_class = exported.scores_by_class()
 
         rng = np.random.default_rng(0)
-        equal_chances = np.full(self._images, 1 / self._images)
+        equal_chances = np.full(images, 1 / images)
         self._resampled_reference = np.empty(_RESAMPLES)
-        self._resampled_exported = np.empty(_RESAMPLES)
+        self._resampled_losses = np.empty(_RESAMPLES)
         for resample in range(_RESAMPLES):
-            times_drawn = rng.multinomial(self._images, equal_chances)
-            self._resampled_reference[resample] = score_reference(times_drawn)
-            self._resampled_exported[resample] = score_exported(times_drawn)
-
-    @property
-    def loss(self) -> float:
-        """The points by which the exported model is worse than the reference. A gain is negative."""
-        return _loss(self._task, self._reference_score, self._exported_score)
+            times_drawn = rng.multinomial(images, equal_chances)
+            self._resampled_reference[resample] = before = reference.score(times_drawn)
+            self._resampled_losses[resample] = pair.points_worse(exported.score(times_drawn), than=before)
 
     @cached_property
     def accuracy(self) -> Accuracy:
-        """The scores as a result reports them."""
-        task = self._task
-        resampled_losses = task.metric_sign * (self._resampled_reference - self._resampled_exported)
-        least_loss, most_loss = np.percentile(resampled_losses, (_LOW_PERCENTILE, _HIGH_PERCENTILE))
-        budget = self._policy.budget(task.signature.task)
+        least_loss, most_loss = np.percentile(self._resampled_losses, (_LOW_PERCENTILE, _HIGH_PERCENTILE))
         by_class = [
-            (task.class_name(label), score, self._exported_by_class[label])
+            (self._task.class_name(label), score, self._exported_by_class[label])
             for label, score in self._reference_by_class.items()
         ]
         return Accuracy(
-            metric=task.metric,
-            protocol=task.protocol,
-            images=self._images,
-            reference=self._reference_score,
-            exported=self._exported_score,
+            **self.pair.model_dump(),
+            protocol=self._protocol,
             drop_interval=(least_loss, most_loss),
-            max_drop=budget,
+            max_drop=self._budget,
             by_class=by_class,
-            images_to_settle=self._images_to_settle(budget, most_loss),
+            images_to_settle=self._images_to_settle(most_loss),
         )
 
-    def _images_to_settle(self, budget: float, most_loss: float) -> int | None:
+    def _images_to_settle(self, most_loss: float) -> int | None:
         """Returns about how many more images would bring the interval inside the budget, if the loss is inside it."""
-        if not self.loss < budget < most_loss:
+        loss = self.pair.loss
+        if not loss < self._budget < most_loss:
             return None
-        narrowing = (most_loss - self.loss) / (budget - self.loss)
+        narrowing = (most_loss - loss) / (self._budget - loss)
         # An interval narrows with the square root of the number of images.
-        return math.ceil(self._images * (narrowing**2 - 1))
+        return math.ceil(self.pair.images * (narrowing**2 - 1))
 
     def readings(self) -> Iterator[Reading]:
-        """Yields the readings of the exported model: its loss, its worst class, and any --min-score."""
-        # The budget is a maximum, so the measured loss is held to it however wide its interval is.
-        yield Reading("loss", f"the loss of {self._task.metric}", self.loss, self.accuracy.max_drop, self._images)
+        yield from super().readings()
         yield from closest_to_failing(self._class_losses())
-        if self._policy.min_score is not None:
-            yield self._min_score_reading(self._exported_score, self._policy.min_score)
 
     def _class_losses(self) -> Iterator[Reading]:
         """Yields each class's loss, with a limit from an exact binomial test under the Bonferroni correction.
@@ -145,46 +157,85 @@ class Scores:
                 continue  # The class has too few labels for any loss to be significant.
             # The limit lies halfway between the last count that passes and the first that fails.
             significant_loss = reference_score * (may_lose + 0.5) / right
-            limit = max(significant_loss, self.accuracy.max_drop)
-            name = f"the loss of {self._task.metric} for {self._task.class_name(label)}"
-            yield Reading("class_loss", name, loss, limit, label_count)
+            limit = max(significant_loss, self._budget)
+            name = f"the loss of {self.pair.metric} for {self._task.class_name(label)}"
+            yield Reading(self.pair.id_of("class_loss"), name, loss, limit, label_count)
 
     def reference_readings(self) -> Iterator[Reading]:
-        """Yields the readings of the reference's own score.
-
-        A model that was loaded or fed wrongly still agrees with its own export, so only its score can expose it.
-        """
-        min_score = self._policy.min_score
-        if min_score is not None:  # The user has said what score to expect, which replaces the checks below.
-            of_reference = self._min_score_reading(self._reference_score, min_score)
-            of_exported = self._min_score_reading(self._exported_score, min_score)
-            # The exported model's score decides. If both fall short, this reading says that no other plan can help.
-            if of_reference.value > 0 and of_exported.value > 0:
-                yield of_reference._replace(remedy=_WRONG_MODEL)
+        yield from super().reference_readings()
+        # The checks below suit only a main score that should be high, and --min-score replaces them.
+        if self.pair.part or self.pair.lower_is_better or self._min_score is not None:
             return
-        if self._task.metric_sign < 0:
-            return  # The checks below suit only a metric that should be high.
         recorded = self._policy.recorded
         if recorded and recorded.comparable:
             yield self._recorded_score_reading(recorded)
         if not recorded or recorded.score > limits.NEAR_ZERO_SCORE + limits.LEAST_RECORDED_SHORTFALL:
             yield self._near_zero_reading()
 
-    def _min_score_reading(self, score: float, min_score: float) -> Reading:
-        name = f"the shortfall of {self._task.metric} from --min-score"
-        return Reading("min_score", name, _points_worse(self._task, score, than=min_score), 0, self._images)
-
     def _recorded_score_reading(self, recorded: RecordedScore) -> Reading:
         # These may be only a few of the dataset's images, so the top of the score's interval is what counts.
         score_at_best = float(np.percentile(self._resampled_reference, _HIGH_PERCENTILE))
         shortfall = recorded.score - score_at_best
         limit = max(limits.RECORDED_SHORTFALL * recorded.score, limits.LEAST_RECORDED_SHORTFALL)
-        name = f"the shortfall of {self._task.metric} from the checkpoint's recorded {recorded.score:.1f}"
-        return Reading("recorded_score", name, shortfall, limit, self._images, remedy=_WRONG_MODEL)
+        name = f"the shortfall of {self.pair.metric} from the checkpoint's recorded {recorded.score:.1f}"
+        return Reading("recorded_score", name, shortfall, limit, self.pair.images, remedy=_WRONG_MODEL)
 
     def _near_zero_reading(self) -> Reading:
-        metric = self._task.metric
-        shortfall = limits.NEAR_ZERO_SCORE - self._reference_score
-        name = f"the shortfall of {metric} from {limits.NEAR_ZERO_SCORE:g}"
-        problem = f"its {metric} is {self._reference_score:.1f}, so it gets next to nothing right"
-        return Reading("near_zero_score", name, shortfall, 0, self._images, problem=problem, remedy=_WRONG_MODEL)
+        pair = self.pair
+        shortfall = limits.NEAR_ZERO_SCORE - pair.reference
+        name = f"the shortfall of {pair.metric} from {limits.NEAR_ZERO_SCORE:g}"
+        problem = f"its {pair.metric} is {pair.reference:.1f}, so it gets next to nothing right"
+        return Reading("near_zero_score", name, shortfall, 0, pair.images, problem=problem, remedy=_WRONG_MODEL)
+
+
+class _OwnScores(Scores):
+    """Scores from the user's function. It gives one number for each model, so there is no interval."""
+
+    def __init__(self, pair: ScorePair, task: Task, policy: Policy, calls: int) -> None:
+        super().__init__(pair, task, policy)
+        self._calls = calls
+
+    @property
+    def accuracy(self) -> Accuracy:
+        protocol = "the function that --metric names, on its own data"
+        return Accuracy(**self.pair.model_dump(), protocol=protocol, max_drop=self._budget, calls=self._calls)
+
+
+class OwnMetricJudge:
+    """Calls the user's metric as seldom as it can: once on the reference, at once, and once on each finished model."""
+
+    def __init__(self, metric: OwnMetric, reference: Runner, task: Task, policy: Policy) -> None:
+        self._metric = metric
+        self._task = task
+        self._policy = policy
+        self._calls = 0
+        self._reference = self._measure(reference)
+        self._require_meaningful_budget(self._reference.score)
+
+    def _measure(self, model: Runner) -> Measurement:
+        self._calls += 1
+        return self._metric.measure(model, self._task.signature)
+
+    def _require_meaningful_budget(self, score: float) -> None:
+        returned = f"Your metric `{self._metric.name}` returned {score:.4g} for the model itself"
+        if not math.isfinite(score):
+            raise DeploykitError(f"{returned}.", "Make it return a finite score.")
+        budget = self._policy.budget(self._task.signature.task)
+        if self._policy.max_drop is None and abs(score) < limits.LEAST_OWN_SCORE_IN_BUDGETS * budget:
+            raise DeploykitError(
+                f"{returned}, so the default --max-drop of {budget:g} would let a ruined model pass.",
+                "Return points from 0 to 100, or give --max-drop in the metric's own unit.",
+            )
+
+    def scores_of(self, candidate: Runner) -> Scores:
+        metric, reference = self._metric, self._reference
+        exported = self._measure(candidate)
+        pair = ScorePair(
+            metric=metric.name,
+            lower_is_better=metric.lower_is_better,
+            is_own_metric=True,
+            images=exported.samples,
+            reference=reference.score,
+            exported=exported.score,
+        )
+        return _OwnScores(pair, self._task, self._policy, self._calls)

@@ -4,17 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from deploykit.core.checks import Check
 from deploykit.core.errors import DeploykitError
 from deploykit.core.parallel import ordered_map
-from deploykit.core.record import Array, Tensors
+from deploykit.core.record import Tensors
 from deploykit.data.batches import Batch
 from deploykit.gate import agreement, limits
-from deploykit.gate.accuracy import Scores
+from deploykit.gate.accuracy import LabelScores, OwnMetricJudge, Scores
 from deploykit.gate.candidates import Candidate
 from deploykit.gate.checks import Reading
 from deploykit.gate.deviation import Deviations, DeviationSums
@@ -22,7 +22,8 @@ from deploykit.gate.numeric import PartChanges, PartError, logits
 from deploykit.gate.policy import Policy
 from deploykit.gate.samples import Expected
 from deploykit.tasks.base import Task
-from deploykit.tasks.measures import DetectionChanges, Measure, Mismatch
+from deploykit.tasks.measures import DetectionChanges, Measure
+from deploykit.tasks.metrics import Metric
 
 # These faults leave no values to compare. Each is a check, whose id is the key and whose limit is zero.
 _FAULT_NAMES = {
@@ -128,15 +129,16 @@ class Comparison:
     @cached_property
     def checks(self) -> list[Check]:
         """All the checks of the candidate."""
-        readings = [
-            Reading(fault, name, self._faults[fault], 0, self._batches_run, remedy=self.run_error)
-            for fault, name in _FAULT_NAMES.items()
-        ]
+        readings = list(self._fault_readings())
         # If a fault left nothing to compare, it is the only failure worth reporting.
         has_faults = bool(self._faults or self._not_finite_in_reference)
         if self._batches_compared or not has_faults:
             readings += self._readings()
         return [self.candidate.check(reading) for reading in readings]
+
+    def _fault_readings(self) -> Iterator[Reading]:
+        for fault, name in _FAULT_NAMES.items():
+            yield Reading(fault, name, self._faults[fault], 0, self._batches_run, remedy=self.run_error)
 
     @property
     def passed(self) -> bool:
@@ -171,72 +173,97 @@ class Comparison:
 
 
 class TaskComparison(Comparison):
-    """Also decodes both models' predictions, and holds them to each other and to any labels."""
+    """Also decodes both models' predictions, and holds them to each other and to any labels.
 
-    def __init__(self, candidate: Candidate, task: Task, policy: Policy, cases: Iterable[Expected]) -> None:
-        self._reference_predictions: list[Array] = []
-        self._candidate_predictions: list[Array] = []
-        self._mismatches: list[Mismatch] = []
-        self._labels: list[Array] = []
+    With the user's own metric there may be no cases at all, since that brings its own data.
+    """
+
+    def __init__(
+        self,
+        candidate: Candidate,
+        task: Task,
+        policy: Policy,
+        cases: Iterable[Expected],
+        own_metric: OwnMetricJudge | None = None,
+    ) -> None:
+        self._own_metric = own_metric
+        self._differences: list[Any] = []  # There is one for each image.
+        # Each metric has the reference's tallies, and then the candidate's.
+        self._tallies: dict[Metric, tuple[list[Any], list[Any]]] = {}
         super().__init__(candidate, task, policy, cases)
 
     def _compare(self, batch: Batch, expected: Tensors, actual: Tensors) -> None:
         super()._compare(batch, expected, actual)
+        task = self.task
         for row in range(batch.images):
-            self._reference_predictions.append(self.task.decode(expected, row))
-            self._candidate_predictions.append(self.task.decode(actual, row))
-            self._mismatches += self.task.mismatches(expected, actual, row)
-        self._labels += batch.labels
+            sides = task.decode(expected, row), task.decode(actual, row)
+            self._differences.append(task.difference(*sides))
+            for metric in task.metrics if batch.labels else ():
+                for tallies, decoded in zip(self._tallies.setdefault(metric, ([], [])), sides, strict=True):
+                    tallies.append(metric.tally(decoded, batch.labels[row]))
 
     @property
     def images(self) -> int:
         """The number of real images that were compared."""
-        return len(self._reference_predictions)
+        return len(self._differences)
 
     @cached_property
     def measures(self) -> list[Measure]:
         """How far the two models' predictions differ. The list is empty if there are no predictions."""
-        if not self.images:
-            return []
-        measures = self.task.agreement(self._reference_predictions, self._candidate_predictions)
-        if not measures:
-            return []
-        details = self.task.mismatch_measures(self._mismatches)  # These measure masks, keypoints or angles.
-        if not self.policy.is_approximate:
-            # A measure with no cases would fail. In float, the numeric limits are strict enough without it.
-            details = [measure for measure in details if measure.cases]
-        return [*measures, *details]
+        measures = self.task.agreement(self._differences) if self.images else []
+        # A measure with no cases would fail. In float, the numeric limits are strict enough without it.
+        return [measure for measure in measures if measure.cases or self.policy.is_approximate]
 
     @cached_property
     def detections(self) -> DetectionChanges | None:
         """The detections that are lost and gained at --conf, or None if there are no detections to count."""
-        if not self.measures:
-            return None
-        return self.task.detection_changes(self._reference_predictions, self._candidate_predictions)
+        return self.task.detection_changes(self._differences) if self.measures else None
 
     @cached_property
-    def scores(self) -> Scores | None:
-        """Both models' scores against the labels, or None if no image has a label."""
-        if not any(labels.size for labels in self._labels):
-            return None
-        return Scores(self.task, self.policy, self._reference_predictions, self._candidate_predictions, self._labels)
+    def scores(self) -> list[Scores]:
+        """The scores by the user's metric, or else by each of the task's that has labels. The main one is first."""
+        if self._own_metric:
+            # The user's code would be blamed for what malformed outputs did to it.
+            return [] if self._faults else [self._own_metric.scores_of(self.candidate.runtime)]
+        scores: list[Scores] = []
+        for metric, tallies in self._tallies.items():
+            reference, exported = map(metric.scoreboard, tallies)
+            if reference.has_labels:
+                scores.append(LabelScores(metric, reference, exported, self.images, self.task, self.policy))
+        return scores
+
+    @property
+    def unscored(self) -> list[str]:
+        """The names of the metrics that the labels give nothing for, though they do for another."""
+        scored = {scores.pair.metric for scores in self.scores}
+        return [metric.name for metric in self._tallies if scored and metric.name not in scored]
 
     def reference_readings(self) -> Iterator[Reading]:
-        yield from super().reference_readings()
-        if self.scores:
-            yield from self.scores.reference_readings()
+        if self._batches_run or not self._own_metric:
+            yield from super().reference_readings()
+        for scores in self.scores:
+            yield from scores.reference_readings()
+
+    def _fault_readings(self) -> Iterator[Reading]:
+        if self._batches_run or not self._own_metric:
+            yield from super()._fault_readings()
 
     def _readings(self) -> Iterator[Reading]:
+        if self._batches_compared or not self._own_metric:
+            yield from self._tensor_readings()
+        yield from agreement.readings(self._limited_measures(), self.task, self.policy)
+        for scores in self.scores:
+            yield from scores.readings()
+
+    def _tensor_readings(self) -> Iterator[Reading]:
         # Pruning is free to change the values that no prediction uses, such as the boxes of the background.
         if not self.policy.pruned or self.policy.has_tolerance:
-            yield from self._error_readings(has_predictions=bool(self.measures))
+            yield from self._error_readings(has_predictions=bool(self.measures) or self.policy.has_own_metric)
         yield from self._change_readings()
-        yield from agreement.readings(self._limited_measures(), self.task, self.policy)
-        if self.scores:
-            yield from self.scores.readings()
 
     def _limited_measures(self) -> list[Measure]:
-        if self.policy.pruned and self.scores and self.images >= limits.FEWEST_IMAGES_TO_REPLACE_AGREEMENT:
+        scored_images = self.scores[0].pair.images if self.scores else 0
+        if self.policy.pruned and scored_images >= limits.FEWEST_IMAGES_TO_REPLACE_AGREEMENT:
             return [measure for measure in self.measures if not measure.shows_in_score]
         return self.measures
 

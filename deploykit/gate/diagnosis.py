@@ -92,14 +92,17 @@ def _budget_that_passes(failed: Sequence[Check], comparison: TaskComparison) -> 
         return None
     id_prefix = comparison.candidate.id_prefix
     agreement_ids = {f"{id_prefix}.{measure.id}" for measure in comparison.measures}
-    curable_ids = agreement_ids | {f"{id_prefix}.loss"}
+    curable_ids = agreement_ids | {f"{id_prefix}.{scores.pair.id_of('loss')}" for scores in comparison.scores}
     if any(check.id not in curable_ids or not check.compared for check in failed):
         return None
 
     task = comparison.task.signature.task
     budget_behind_limits = policy.agreement_factor(task) * limits.default_max_drop(task)
-    needed = comparison.scores.loss
+    needed = max(scores.pair.loss for scores in comparison.scores)
     for check in failed:
         if check.id in agreement_ids:
             needed = max(needed, _BUDGET_HEADROOM * budget_behind_limits * check.value / (check.limit or 1))
-    return math.ceil(100 * needed) / 100
+    if not 0 < needed < math.inf:
+        return None
+    scale = 10 ** max(2, 1 - math.floor(math.log10(needed)))  # It keeps two decimals, or two digits of a smaller loss.
+    return float(math.ceil(scale * needed) / scale)

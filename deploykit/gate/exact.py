@@ -15,6 +15,7 @@ from deploykit.gate.comparison import Comparison
 from deploykit.gate.policy import Policy
 from deploykit.gate.samples import Expected, where_defined
 from deploykit.tasks.base import Task
+from deploykit.tasks.end_to_end import EndToEndDetection
 
 _UNTRACEABLE = "The forward does something that a trace cannot record. Keep its sizes and values in tensors."
 _FROZEN_SIZE = "The forward branches on a size, or makes a number of it, and a trace freezes that. Drop --dynamic."
@@ -67,8 +68,7 @@ def _has_every_row(case: Expected, task: Task) -> bool:
 
     The graph refuses such an input with an error, which misleads nobody.
     """
-    is_end_to_end = task.signature.part("labels") is not None
-    if not is_end_to_end:
+    if not isinstance(task, EndToEndDetection):
         return True
     spec = task.signature.outputs[0]
     return bool(case.outputs[spec.name].shape[1] >= spec.shape[1])

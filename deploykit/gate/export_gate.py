@@ -14,6 +14,7 @@ from deploykit.core.plan import Plan
 from deploykit.core.progress import Progress
 from deploykit.data.batches import ImageSet
 from deploykit.gate import exact
+from deploykit.gate.accuracy import OwnMetricJudge
 from deploykit.gate.candidates import Candidate, exported_candidate
 from deploykit.gate.comparison import Comparison, TaskComparison
 from deploykit.gate.descriptions import no_frozen_branch
@@ -60,6 +61,7 @@ class ExportGate:
     images: ImageSet | None
     seed: int
     progress: Progress
+    own_metric: OwnMetricJudge | None = None
     # Attempts usually share their float graph, which is then compared at other sizes only once.
     _at_other_sizes: dict[ir.Model, list[Comparison]] = field(default_factory=dict, init=False)
 
@@ -69,7 +71,7 @@ class ExportGate:
         candidate = exported_candidate("model", MODEL_FILE, model, submission.remedy, runtime)
         chooser = SampleChooser(self.task)
         cases = chain(self._made_up_cases, on_images(reference.run, self.images, self.progress))
-        exported = TaskComparison(candidate, self.task, self.policy, chooser.watching(cases))
+        exported = TaskComparison(candidate, self.task, self.policy, chooser.watching(cases), self.own_metric)
         samples = chooser.samples
 
         earlier = self._compare_exact_graphs(submission, exported, samples)

@@ -10,9 +10,11 @@ from deploykit.core.choices import Precision
 from deploykit.core.progress import Progress
 from deploykit.data.batches import ImageSet
 from deploykit.gate import descriptions, exact
+from deploykit.gate.accuracy import OwnMetricJudge
 from deploykit.gate.candidates import exported_candidate
 from deploykit.gate.comparison import TaskComparison
 from deploykit.gate.options import ParityOptions
+from deploykit.gate.own_metric import OwnMetric
 from deploykit.gate.policy import Policy
 from deploykit.gate.samples import Reference, SampleChooser, made_up, on_images
 from deploykit.gate.verdict import Judgement
@@ -33,6 +35,7 @@ def judge_file(
     task: Task,
     images: ImageSet | None,
     options: ParityOptions,
+    metric: OwnMetric | None,
     description_checks: Iterable[Check],
     progress: Progress,
 ) -> Judgement:
@@ -44,7 +47,8 @@ def judge_file(
     chooser = SampleChooser(task)
     made_up_cases = made_up(reference.run, task.signature, options.seed)
     image_cases = on_images(reference.run, images, progress)
-    comparison = TaskComparison(candidate, task, policy, chooser.watching(chain(made_up_cases, image_cases)))
+    judge = OwnMetricJudge(metric, reference.run, task, policy) if metric else None
+    comparison = TaskComparison(candidate, task, policy, chooser.watching(chain(made_up_cases, image_cases)), judge)
 
     remedy = _precision_remedy(found, options, has_images=images is not None)
     requirements = [
@@ -63,7 +67,7 @@ def judge_file(
 def _precision_remedy(found: Precision, options: ParityOptions, *, has_images: bool) -> str:
     if options.precision:
         return f"Export it in {options.precision.name}, or expect --precision {found}."
-    remedy = f"Give --data labelled images. Or say with --precision {found} that this precision is expected"
+    remedy = f"Give --metric, or --data with labels. Or say with --precision {found} that this precision is expected"
     if found is Precision.INT8 and not has_images:
         return f"{remedy} and give --data any images."
     return f"{remedy}."

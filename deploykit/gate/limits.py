@@ -47,6 +47,10 @@ LEAST_RECORDED_SHORTFALL = 2.0
 # A score below this many points is next to nothing. Guessing among 100 classes scores 1.
 NEAR_ZERO_SCORE = 2.0
 
+# With no --max-drop, the user's own metric must score at least this many default budgets, or it is probably not in
+# points. Set by judgement: a smaller score could lose a fifth of itself and pass.
+LEAST_OWN_SCORE_IN_BUDGETS = 5
+
 # ONNX Runtime's Sigmoid is off by up to 1.4e-7 near zero, and this is the next power of two.
 SIGMOID_ERROR = 2.0**-22
 # That error excuses at most this share of a part's range. Set by judgement, so that faint outputs are still checked.
@@ -79,11 +83,15 @@ MEASURED = {
     "int8.undecoded_rms_error": Measured(1.25, "The relative RMS error, where it is the only evidence"),
     "fp16.values_changed": Measured(3, "The share of an argmax's answers that change. FP32 has a tenth of this limit"),
     "int8.values_changed": Measured(3, "The share of an argmax's answers that change"),
-    "clearly_lost": Measured(6, "The share of detections with nothing near `--conf` on the other side"),
+    "clearly_lost": Measured(
+        6,
+        "The share of detections with nothing near `--conf` on the other side. Regions of a class have this limit too",
+    ),
     "score_shift": Measured(2, "The shift in the scores of matched detections"),
     "box_mismatch": Measured(1.5, "One less the mean IoU of matched boxes"),
     "keypoint_drift": Measured(1.5, "The mean drift of keypoints, as a share of the box's diagonal"),
     "worst_keypoint_drift": Measured(2, "The same for the worst keypoint of any class"),
+    "pixels_changed": Measured(1.5, "The share of pixels whose class changes"),
     "top1_changed": Measured(1.5, "The share of top-1 answers that change"),
     "probability_moved": Measured(1.5, "The share of the probability that moves to other classes"),
     "mean_drift": Measured(2, "The mean drift of landmarks, as a share of the inter-ocular distance"),

@@ -32,13 +32,21 @@ class Policy:
     rtol: float | None = None
     recorded: RecordedScore | None = None
     needs_labels: bool = False  # Nothing may pass unless the accuracy has been measured.
+    has_own_metric: bool = False  # The user's function gives the score, in place of any labels.
     margin: float = 1  # It multiplies the limits on agreement, so a value below 1 tightens them.
     pruned: bool = False  # The model has lost channels that the reference has, so it is close to it and never equal.
 
     @classmethod
     def for_export(cls, precision: Precision, options: GateOptions, recorded: RecordedScore | None) -> "Policy":
         asks_for_accuracy = options.max_drop is not None or options.min_score is not None
-        return cls(precision, options.max_drop, options.min_score, recorded=recorded, needs_labels=asks_for_accuracy)
+        return cls(
+            precision,
+            options.max_drop,
+            options.min_score,
+            recorded=recorded,
+            needs_labels=asks_for_accuracy,
+            has_own_metric=options.metric is not None,
+        )
 
     @classmethod
     def for_check(cls, precision: Precision, options: ParityOptions, recorded: RecordedScore | None) -> "Policy":
@@ -50,13 +58,13 @@ class Policy:
     ) -> "Policy":
         """Returns the policy for a file that has no manifest.
 
-        The file gets the limits of the precision `found` in it only if the user expects that, or if labels judge it.
+        The file gets the limits of the precision `found` in it only if the user expects that, or if a score judges it.
         """
         if options.precision:
             # A file of a higher precision than expected keeps the stricter limits of its own.
             higher = options.precision if is_lower(found, than=options.precision) else found
             return cls.for_check(higher, options, recorded)
-        if has_labels and found is not Precision.FP32:
+        if (has_labels or options.metric) and found is not Precision.FP32:
             return replace(cls.for_check(found, options, recorded), needs_labels=True)
         return cls.for_check(Precision.FP32, options, recorded)
 
@@ -72,12 +80,17 @@ class Policy:
 
     def for_pruning(self, task: Task, judging: ImageSet | None) -> "Policy":
         """Returns the policy for a pruned model, or raises if these images could not judge one."""
-        if not task.metric:
+        if not task.metrics and not self.has_own_metric:
             raise DeploykitError(
                 f"--speedup needs a score to be judged by, and the task `{task.signature.task}` has none.",
-                "Name a task with --task, or drop --speedup.",
+                "Give your own with --metric, name a task with --task, or drop --speedup.",
             )
-        needs_labels = not task.agreement_bounds_score
+        if not task.signature.takes_images or all(map(task.is_discrete, task.signature.parts)):
+            raise DeploykitError(
+                "--speedup distils a model on images, so it needs one image input, and an output that is no argmax.",
+                "Export the scores in place of any argmax, or drop --speedup.",
+            )
+        needs_labels = not (task.agreement_bounds_score or self.has_own_metric)
         if judging is None or (needs_labels and not judging.labelled):
             kind = "labelled images" if needs_labels else "images"
             raise DeploykitError(
@@ -112,12 +125,12 @@ def is_lower(precision: Precision, *, than: Precision) -> bool:
 def require_effect(options: GateOptions, task: Task, judging: ImageSet | None) -> None:
     """Refuses an option that nothing would be held to, since its user would think that it had been."""
     for flag, value in (("--max-drop", options.max_drop), ("--min-score", options.min_score)):
-        if value is None:
+        if value is None or options.metric:
             continue
-        if not task.metric:
+        if not task.metrics:
             raise DeploykitError(
                 f"{flag} needs a score, and the task `{task.signature.task}` has none.",
-                f"Drop {flag}, or name a task with --task.",
+                f"Give your own with --metric, name a task with --task, or drop {flag}.",
             )
         if judging is None or not judging.labelled:
             raise DeploykitError(
@@ -134,6 +147,13 @@ def images_for_check(
     """Draws the images that judge an exported model, and refuses any option that they cannot give effect to."""
     images = None
     if dataset:
-        images = images_to_check(dataset, task, seed=options.seed, count=options.val_images, calibrated=calibrated_on)
+        images = images_to_check(
+            dataset,
+            task,
+            seed=options.seed,
+            count=options.val_images,
+            calibrated=calibrated_on,
+            labelled=options.metric is None,
+        )
     require_effect(options, task, images)
     return images

@@ -1,5 +1,9 @@
 """What the gate reports."""
 
+import math
+
+from pydantic import Field
+
 from deploykit.core.checks import Check
 from deploykit.core.choices import Choice, Precision
 from deploykit.core.record import Record
@@ -19,7 +23,7 @@ class Verdict(Choice):
 class EvidenceKind(Choice):
     """The strongest evidence that a result rests on."""
 
-    LABELS = "labels"  # Predictions were scored against labels.
+    LABELS = "labels"  # Predictions were scored against labels, or by the user's own metric.
     AGREEMENT = "agreement"  # Predictions were compared with the reference's.
     NUMBERS = "numbers"  # Only the output tensors were compared.
 
@@ -32,17 +36,39 @@ class Place(Choice):
     DEVICE = "device"
 
 
-class Accuracy(Record):
-    """The task's metric on labelled images, in points."""
+class ScorePair(Record):
+    """The reference's score and the exported model's, in points. A bundle's manifest records these."""
 
     metric: str
-    protocol: str
-    images: int
+    part: str = ""  # It is empty for the main score.
+    lower_is_better: bool = False
+    is_own_metric: bool = False
+    images: int  # For the user's own metric, this counts the samples that it ran.
     reference: float
     exported: float
-    drop_interval: tuple[float, float]  # The 95% interval on the loss, from a paired bootstrap.
+
+    def points_worse(self, score: float, *, than: float) -> float:
+        return score - than if self.lower_is_better else than - score
+
+    @property
+    def loss(self) -> float:
+        """The points by which the exported model is worse than the reference. A gain is negative."""
+        if not math.isfinite(self.exported):
+            return math.inf
+        return round(self.points_worse(self.exported, than=self.reference), 9)  # So one in a hundred is exactly 1.
+
+    def id_of(self, measure: str) -> str:
+        return f"{measure}.{self.part}" if self.part else measure
+
+
+class Accuracy(ScorePair):
+    """A pair of scores, with all that a result reports about it."""
+
+    protocol: str
     max_drop: float
-    by_class: list[tuple[str, float, float]]  # Each class's name, its reference score and its exported score.
+    drop_interval: tuple[float, float] | None = None  # The 95% interval on the loss, from a paired bootstrap.
+    by_class: list[tuple[str, float, float]] = Field(default_factory=list)  # Each class's name, and its two scores.
+    calls: int | None = None  # How often the user's own metric was called.
     images_to_settle: int | None = None  # About how many more would bring the whole interval inside the budget.
 
 
@@ -78,6 +104,13 @@ class Parity(Record):
     checks: tuple[Check, ...]
     agreement: dict[str, float]  # How far the two models' predictions differ.
     detections: DetectionChanges | None = None
-    accuracy: Accuracy | None
+    accuracy: Accuracy | None  # This is the main score.
+    part_accuracy: tuple[Accuracy, ...] = ()  # These are the scores of any masks, keypoints or angles.
+    unscored: tuple[str, ...] = ()  # The metrics that the labels give nothing for.
     divergence: Divergence | None
     worst_layers: tuple[LayerError, ...]
+
+    @property
+    def scores(self) -> tuple[Accuracy, ...]:
+        """All the scores, the main one first."""
+        return (self.accuracy, *self.part_accuracy) if self.accuracy else ()

@@ -84,6 +84,7 @@ def conclude(judgement: Judgement) -> Parity:
 
     passed = all(check.passed for check in checks)  # This is the decision. The rest only describes it.
 
+    accuracies = tuple(scores.accuracy for scores in exported.scores)
     return Parity(
         passed=passed,
         verdict=_verdict_on_a_pass(exported) if passed else Verdict.FAILED,
@@ -95,7 +96,9 @@ def conclude(judgement: Judgement) -> Parity:
         checks=diagnosis.with_budget_offered(checks, exported),
         agreement=_agreement_figures(exported),
         detections=exported.detections,
-        accuracy=exported.scores.accuracy if exported.scores else None,
+        accuracy=accuracies[0] if accuracies else None,
+        part_accuracy=accuracies[1:],
+        unscored=tuple(exported.unscored),
         divergence=_first_divergence(judgement),
         worst_layers=_worst_int8_layers(judgement),
     )
@@ -115,17 +118,17 @@ def could_pass(trial: TaskComparison) -> bool:
     A loss on so few images is mostly luck, so it rules a plan out only if its whole interval lies beyond the budget.
     """
     failed = {check.id for check in trial.checks if check.compared and not check.passed}
-    if trial.scores:
-        accuracy = trial.scores.accuracy
-        least_loss, _ = accuracy.drop_interval
-        if least_loss <= accuracy.max_drop:
-            failed.discard(f"{trial.candidate.id_prefix}.loss")
+    for accuracy in (scores.accuracy for scores in trial.scores):
+        if accuracy.drop_interval and min(accuracy.drop_interval) <= accuracy.max_drop:
+            failed.discard(f"{trial.candidate.id_prefix}.{accuracy.id_of('loss')}")
     return not failed
 
 
 def _require_evidence(comparison: TaskComparison) -> None:
     """Raises an error that names the missing input, if there was nothing to judge by."""
     policy = comparison.policy
+    if policy.has_own_metric:
+        return
     what = "pruning" if policy.pruned else "INT8"
     if policy.is_approximate and not comparison.images:
         raise DeploykitError(f"Only real images can judge {what}, and there are none.", "Name some with --data.")
@@ -134,7 +137,7 @@ def _require_evidence(comparison: TaskComparison) -> None:
             f"Neither model detects anything at --conf {comparison.task.conf:g}, so {what} cannot be judged.",
             NOTHING_COMPARED_REMEDY,
         )
-    if policy.needs_labels and comparison.scores is None:
+    if policy.needs_labels and not comparison.scores:
         raise DeploykitError(
             "The accuracy cannot be measured, since none of the images that were drawn has a label.",
             "Give --data a dataset with labelled objects, or draw more images with --val-images.",
@@ -145,7 +148,7 @@ def _verdict_on_a_pass(comparison: TaskComparison) -> str:
     if comparison.measures:
         return comparison.candidate.verdict_if_passed
     # A detector that detects nothing at --conf has shown nothing of what its user will see, whatever its score.
-    if comparison.scores and not comparison.task.finds_objects:
+    if comparison.scores and (comparison.policy.has_own_metric or not comparison.task.finds_objects):
         return comparison.candidate.verdict_if_passed
     return Verdict.NUMERIC_ONLY
 

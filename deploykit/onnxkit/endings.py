@@ -1,4 +1,4 @@
-"""Reads what a graph's last operators say about the meaning of its outputs."""
+"""Reads what a graph's operators, above all its last ones, say about the meaning of its outputs."""
 
 import onnx_ir as ir
 
@@ -53,3 +53,17 @@ def decided_outputs(graph: ir.Graph) -> set[str]:
         elif node.op_type in _DECIDES or (node.op_type in _KEEPS_DECISIONS and sources <= decisions):
             decisions.update(node.outputs)
     return {name_of(output) for output in graph.outputs if output in decisions}
+
+
+def has_attention(graph: ir.Graph) -> bool:
+    """Returns whether a softmax weights the rows of a matrix product."""
+    softmaxes = (node for node in graph if node.op_type == "Softmax")
+    return any(reader.op_type in ("MatMul", "Einsum") for node in softmaxes for reader in node.successors())
+
+
+def ranks(graph: ir.Graph) -> bool:
+    return any(node.op_type in ("TopK", "NonMaxSuppression") for node in graph)
+
+
+def upsamples(graph: ir.Graph) -> bool:
+    return any(node.op_type in ("Resize", "ConvTranspose", "DepthToSpace", "MaxUnpool") for node in graph)

@@ -19,12 +19,12 @@ _TASKS_OF_ULTRALYTICS = (TaskName.DETECT, TaskName.SEGMENT, TaskName.POSE, TaskN
 
 def suits_ultralytics(signature: Signature) -> bool:
     """Returns whether Ultralytics' own predictor can run a model with this signature."""
-    return signature.task in _TASKS_OF_ULTRALYTICS and not signature.inputs[0].takes_frames and not signature.top_k
+    return bool(for_ultralytics(signature)) and not signature.inputs[0].takes_frames and not signature.top_k
 
 
 def for_ultralytics(signature: Signature) -> dict[str, Any]:
-    """Returns the metadata that Ultralytics reads. It is empty for a task that Ultralytics does not have."""
-    if signature.task not in _TASKS_OF_ULTRALYTICS:
+    """Returns the metadata that Ultralytics reads. It is empty for outputs that it would decode wrongly."""
+    if signature.task not in _TASKS_OF_ULTRALYTICS or signature.head:
         return {}
     spec = signature.inputs[0]
     fields: dict[str, Any] = {

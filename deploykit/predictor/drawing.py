@@ -3,12 +3,14 @@
 import colorsys
 
 import cv2
+import numpy as np
 
 from deploykit.core.record import Array
-from deploykit.tasks.predictions import Prediction
+from deploykit.tasks.predictions import ClassMap, Prediction
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _BLACK = (0, 0, 0)
+_TINT = 0.4  # A class's colour has this share in each of its pixels.
 _FIRST_HUE = 0.14  # The first class is yellow.
 _HUE_STEP = 0.618  # Steps of the golden ratio keep the hues apart for any number of classes.
 # Lines and text grow with the image. They have their usual size when its longer side is this many pixels.
@@ -21,7 +23,11 @@ def with_prediction_drawn(image: Array, prediction: Prediction) -> Array:
     picture = image.copy()
     zoom = max(max(image.shape[:2]) / _USUAL_SIDE, _SMALLEST_ZOOM)
     thickness = max(round(1.5 * zoom), 1)
-    for mark in prediction.marks():
+    if isinstance(prediction, ClassMap):
+        palette = np.array([_colour_of(label) for label in range(prediction.classes.max() + 1)], np.uint8)
+        cv2.addWeighted(picture, 1 - _TINT, palette[prediction.classes], _TINT, 0, picture)
+    # The captions come last, so that no line crosses one.
+    for mark in sorted(prediction.marks(), key=lambda mark: bool(mark.text) and len(mark.points) == 1):
         colour = _colour_of(mark.label)
         points = mark.points.round().astype("int32")
         left, top = points.min(0).tolist()

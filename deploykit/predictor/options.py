@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from deploykit.core.options import BETWEEN_0_AND_1, Number
 from deploykit.targets.options import RuntimeOptions
-from deploykit.tasks.options import CONF, DEFAULT_IOU
+from deploykit.tasks.options import CONF
 
 
 @dataclass(kw_only=True)
@@ -12,6 +12,6 @@ class PredictorOptions(RuntimeOptions):
     """What to run a bundle on, and how to decode its outputs."""
 
     conf: Number[float | None] = CONF
-    iou: Number[float] = Number(
-        float, BETWEEN_0_AND_1, "The IoU above which NMS drops a box.", default=DEFAULT_IOU, metavar="X"
+    iou: Number[float | None] = Number(
+        float, BETWEEN_0_AND_1, "The IoU above which NMS drops a box. [default: 0.7, or 0.45 for an SSD]", metavar="X"
     )

@@ -45,6 +45,7 @@ def _render(title: str, result: ExportResult | CheckResult, rows: Iterable[wordi
         loader=PackageLoader("deploykit.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     templates.filters["log10"] = lambda error: math.log10(max(error, _LEAST_PLOTTED_ERROR))
+    templates.filters["decimals"] = wording.decimals_for
     modules_by_reason = defaultdict(list)
     for layer in details.layers:
         if layer.reason:

@@ -1,5 +1,6 @@
 """Puts results into words, as short labelled rows. Every view is made of these, so that all of them say the same."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -27,8 +28,7 @@ Row = tuple[str, str]  # It holds a label and its text.
 
 # Set by judgement. On fewer images than this, the summary warns that a score means little. No check depends on it.
 _FEW_IMAGES = 30
-# A budget below this many points, such as NME's, needs a second decimal in the scores.
-_SMALL_BUDGET = 0.5
+_STEPS_IN_A_BUDGET = 5
 
 
 class Summary(NamedTuple):
@@ -168,8 +168,10 @@ def _rewrites_applied(rewrites: Rewrites) -> str:
 
 def parity_rows(parity: Parity) -> Iterator[Row]:
     """Yields what the gate measured, then any failures with their place and remedy, and last the verdict."""
-    if parity.accuracy:
-        yield "Accuracy", _accuracy(parity.accuracy)
+    for accuracy in parity.scores:
+        yield "Accuracy", _accuracy(accuracy)
+    for metric in parity.unscored:
+        yield "Not scored", f"{metric}, since the labels have only boxes"
     if parity.agreement:
         yield "Agreement", _agreement(parity)
     failed = [check for check in parity.checks if not check.passed]
@@ -197,14 +199,24 @@ def failure(check: Check) -> str:
     return f"{check.subject}: {check.name} is {check.value:.3g}, and the limit is {check.limit:.3g}"
 
 
+def decimals_for(accuracy: Accuracy) -> int:
+    """Returns the number of decimals that shows a fifth of the budget, and at least one."""
+    budget = accuracy.max_drop or 1 / _STEPS_IN_A_BUDGET
+    return max(math.ceil(math.log10(_STEPS_IN_A_BUDGET / min(budget, 1))), 1)
+
+
 def _accuracy(accuracy: Accuracy) -> str:
-    decimals = 2 if accuracy.max_drop < _SMALL_BUDGET else 1
+    decimals = decimals_for(accuracy)
 
     def points(value: float) -> str:
         return f"{round(value, decimals) + 0:.{decimals}f}"  # Adding zero turns -0.0 into 0.0.
 
-    least_loss, most_loss = accuracy.drop_interval
     scores = f"{accuracy.metric} {points(accuracy.reference)} → {points(accuracy.exported)}"
+    if accuracy.drop_interval is None:
+        better = "lower" if accuracy.lower_is_better else "higher"
+        calls = counted(accuracy.calls or 0, "call")
+        return f"{scores} on {counted(accuracy.images, 'sample')}, by your metric ({better} is better; {calls})"
+    least_loss, most_loss = accuracy.drop_interval
     interval = f"the loss is between {points(least_loss)} and {points(most_loss)} points (paired 95% interval)"
     text = f"{scores} on {counted(accuracy.images, 'image')}; {interval}"
     if accuracy.images_to_settle:
@@ -232,6 +244,8 @@ def _divergence(divergence: Divergence) -> str:
 def _verdict(parity: Parity) -> str:
     outcome = f"passed: {parity.verdict}" if parity.passed else parity.verdict
     inputs = counted(parity.images, "image") if parity.images else "seeded probes, with no images"
+    if parity.accuracy and parity.accuracy.is_own_metric:
+        inputs = f"your metric and {inputs}" if parity.images else "your metric"
     return f"{outcome} ({inputs}; {parity.runtime})"
 
 

@@ -7,7 +7,7 @@ from deploykit.core.choices import Interpolation, Precision, Resize, TaskName
 from deploykit.core.errors import DeploykitError
 from deploykit.core.signature import Preprocessing, Signature, TensorSpec
 from deploykit.serving import Package, one_line
-from deploykit.tasks.detection import MOST_DETECTIONS
+from deploykit.tasks.candidate_boxes import MOST_DETECTIONS
 
 Settings = dict[str, object]
 
@@ -35,7 +35,7 @@ def require_readable(signature: Signature) -> Preprocessing:
 
     nvinfer computes `factor * (pixel - offset)` into floats, and its parser for detectors reads rows of six numbers.
     """
-    is_detector = signature.task == TaskName.DETECT
+    is_detector = _network_type(signature) == _DETECTOR
     preprocessing = signature.preprocessing
     if is_detector and not signature.names:
         raise DeploykitError(
@@ -109,9 +109,10 @@ def package(
 
 
 def _network_type(signature: Signature) -> int:
-    if signature.task == TaskName.DETECT:
+    if signature.task == TaskName.DETECT and signature.head is None:  # The parser reads no other layout.
         return _DETECTOR
-    if signature.part("probabilities"):  # nvinfer's threshold for a classifier would make no sense on logits.
+    # nvinfer's threshold for a classifier would make no sense on logits.
+    if signature.task == TaskName.CLASSIFY and signature.part("probabilities"):
         return _CLASSIFIER
     return _OTHER_NETWORK
 
@@ -119,13 +120,12 @@ def _network_type(signature: Signature) -> int:
 def _preprocessing_settings(spec: TensorSpec, preprocessing: Preprocessing) -> Settings:
     channel_order = _BGR if preprocessing.bgr else _RGB
     means = (preprocessing.mean * spec.channels)[: spec.channels]  # A single mean serves every channel.
-    is_letterboxed = int(preprocessing.resize is Resize.LETTERBOX)
     return {
         "model-color-format": _GREY if spec.channels == 1 else channel_order,
         "net-scale-factor": f"{1 / 255 / preprocessing.std[0]:.10g}",
         "offsets": ";".join(f"{255 * mean:.7g}" for mean in means),
-        "maintain-aspect-ratio": is_letterboxed,
-        "symmetric-padding": is_letterboxed,
+        "maintain-aspect-ratio": int(preprocessing.resize in (Resize.LETTERBOX, Resize.PAD)),
+        "symmetric-padding": int(preprocessing.resize is Resize.LETTERBOX),
     }
 
 

@@ -26,13 +26,14 @@ _AVERAGED_KEYS = ("ema", "state_dict_ema", "model_ema", "ema_state_dict")
 _NETWORK_KEYS = (*_AVERAGED_KEYS, "model", "state_dict", "model_state_dict", "net", "module")
 # The search opens this many nested containers. It is set by judgement, and also stops at one that holds itself.
 _MOST_CONTAINERS = 3
-# Ultralytics records each task's score under these keys. Its score for oriented boxes is not what the gate scores.
+# Ultralytics records each task's score under these keys. Its score for oriented boxes is not the task's first metric.
 _BOX_MAP = "metrics/mAP50-95(B)"
 _SCORE_KEYS: dict[str, str] = {
     TaskName.DETECT: _BOX_MAP,
     TaskName.SEGMENT: _BOX_MAP,
     TaskName.POSE: _BOX_MAP,
     TaskName.CLASSIFY: "metrics/accuracy_top1",
+    TaskName.SEMANTIC: "metrics/mIoU",
 }
 
 
@@ -123,13 +124,19 @@ def _recorded_hints(network: nn.Module, checkpoint: object) -> Hints:
     return Hints(
         size=as_pair(training_options.get("imgsz")),
         task=task,
-        names=as_names(getattr(network, "names", None)),
+        names=as_names(getattr(network, "names", None) or _names_in_config(network)),
         stride=_largest_stride(network),
         keypoints=_keypoint_shape(network),
         preprocessing=_ultralytics_preprocessing(task) if is_from_ultralytics else None,
         dataset=str(dataset) if dataset else None,
         score=_score_in_points(fields, task),
     )
+
+
+def _names_in_config(network: nn.Module) -> object:
+    """Returns the class names of a model from Hugging Face's Transformers, unless they only number the classes."""
+    names = getattr(getattr(network, "config", None), "id2label", None)
+    return None if "LABEL_0" in as_names(names) else names
 
 
 def _training_options(fields: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from deploykit.core.errors import DeploykitError
-from deploykit.data.arrays import is_npz
 from deploykit.data.dataset import Dataset
 from deploykit.data.opening import default_dataset, locate_recorded, open_dataset
+from deploykit.data.options import DataSource
 from deploykit.sources.source import Hints, Source
 from deploykit.tasks.class_names import are_placeholders
 
@@ -19,12 +19,13 @@ class DatasetChoice:
     recorded_location: Path | None  # This is where the dataset that the checkpoint names lies, if it is still there.
 
 
-def choose_dataset(source: Source, named: Path | None) -> DatasetChoice:
+def choose_dataset(source: Source, named: DataSource | None) -> DatasetChoice:
     """Opens the dataset that `--data` names, or else the one that the checkpoint records, or else the default one."""
     hints = source.hints
-    if named and not source.takes_images and not is_npz(named):
+    if named and not source.takes_images and not named.dataset.arrays:
         raise DeploykitError(
-            "The model's input is not one batch of images, so images cannot feed it.", "Give --data an .npz."
+            "The model's input is not one batch of images, so images cannot feed it.",
+            "Give --data an .npy or .npz file.",
         )
     recorded_location = None
     if hints.dataset and source.takes_images:
@@ -32,7 +33,7 @@ def choose_dataset(source: Source, named: Path | None) -> DatasetChoice:
 
     dataset: Dataset | None
     if named:
-        dataset = open_dataset(named)
+        dataset = named.dataset
         origin = "named with --data"
     elif recorded_location:
         dataset = open_dataset(recorded_location)
@@ -52,7 +53,7 @@ def choose_dataset(source: Source, named: Path | None) -> DatasetChoice:
 def is_training_dataset(choice: DatasetChoice, hints: Hints) -> bool:
     """Returns whether the chosen dataset is the one that the checkpoint names, or a copy of it."""
     dataset = choice.dataset
-    if dataset is None or not hints.dataset:
+    if dataset is None or not hints.dataset or not isinstance(dataset.location, Path):
         return False
     if choice.recorded_location:
         location = choice.recorded_location.resolve()

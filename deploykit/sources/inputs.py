@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Tensors
 from deploykit.core.signature import TensorSpec
-from deploykit.data.arrays import is_npz, read_arrays
+from deploykit.data.arrays import are_positional, without_labels
 from deploykit.data.probes import probe
 from deploykit.sources.options import SourceOptions
 from deploykit.sources.running import forward
@@ -73,13 +74,23 @@ def _image_spec(model: nn.Module, hints: Hints, options: SourceOptions, name: st
     return _with_dynamic_axes(model, spec, hints.stride) if options.dynamic else spec
 
 
-def _specs_like(samples: Tensors, model: nn.Module, options: SourceOptions) -> list[TensorSpec]:
-    """Returns a spec for each array.
+def _arrays_for(model: nn.Module, arrays: Tensors, image_name: str) -> Tensors:
+    """Returns those of the arrays that the forward reads, in its order and under the names that the inputs get."""
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = [each for each in inspect.signature(model.forward).parameters.values() if each.kind in kinds]
+    required = [each.name for each in parameters if each.default is each.empty]
+    if are_positional(arrays):  # Whatever follows the required arguments is labels.
+        names = required if len(required) > 1 else [image_name]
+        return dict(zip(names, arrays.values(), strict=False))
+    # They are passed by position, so only the leading arguments can be given.
+    leading = list(takewhile(arrays.__contains__, (each.name for each in parameters)))
+    inputs = without_labels(arrays)
+    if len(leading) >= max(len(required), 1):
+        return {name: arrays[name] for name in leading if name in required or name in inputs}
+    return inputs if len(inputs) >= len(required) else arrays
 
-    If every array is named after an argument of the forward, they take the arguments' order, and otherwise the file's.
-    """
-    arguments = [name for name in inspect.signature(model.forward).parameters if name in samples]
-    names = arguments if len(arguments) == len(samples) else list(samples)
+
+def _specs_like(samples: Tensors, options: SourceOptions) -> list[TensorSpec]:
     specs = [
         TensorSpec(
             name=name,
@@ -87,7 +98,7 @@ def _specs_like(samples: Tensors, model: nn.Module, options: SourceOptions) -> l
             dtype="float32" if samples[name].dtype.kind == "f" else samples[name].dtype.name,
             dynamic_axes=(0,) if options.dynamic else (),
         )
-        for name in names
+        for name in samples
     ]
     require_input_size(specs)
     return specs
@@ -97,10 +108,11 @@ def example_inputs(
     model: nn.Module, hints: Hints, options: SourceOptions, image_name: str
 ) -> tuple[list[TensorSpec], Tensors]:
     """Returns the model's input specs, and one batch that fits them. An image input is called `image_name`."""
-    if options.data and is_npz(options.data):
-        samples = read_arrays(options.data)
-        specs = _specs_like(samples, model, options)
-        feeds = {spec.name: np.resize(samples[spec.name], spec.shape).astype(spec.dtype) for spec in specs}
+    if options.sample_arrays:
+        samples = _arrays_for(model, options.sample_arrays, image_name)
+        specs = _specs_like(samples, options)
+        first_rows = {spec.name: samples[spec.name][: spec.shape[0]] for spec in specs}
+        feeds = {spec.name: np.resize(np.array(first_rows[spec.name], spec.dtype), spec.shape) for spec in specs}
         return specs, feeds
     specs = [_image_spec(model, hints, options, image_name)]
     return specs, probe(specs, hints.preprocessing, 0).feeds

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from deploykit.core.choices import TaskName
 from deploykit.core.errors import DeploykitError
 from deploykit.core.signature import Signature
 from deploykit.sources.in_graph import with_work_in_graph
@@ -10,7 +11,7 @@ from deploykit.sources.signature_inference import LoadedModel
 
 
 def options_matching(signature: Signature, options: SourceOptions) -> SourceOptions:
-    """Returns the options that load the model at the bundle's own input shape."""
+    """Returns the options that load the model at the bundle's own input shape, and read its outputs alike."""
     spec = signature.inputs[0]
     size = spec.size if signature.takes_images else options.imgsz
     batch = spec.shape[0] if spec.shape else None
@@ -22,7 +23,15 @@ def options_matching(signature: Signature, options: SourceOptions) -> SourceOpti
             f"The bundle was exported for {'dynamic' if dynamic else 'fixed'} inputs of {list(spec.shape)}.",
             "Drop --imgsz, --batch and --dynamic.",
         )
-    return replace(options, imgsz=size, batch=batch, dynamic=dynamic)
+    # What a later release would recognize must not change how a bundle of plain tensors is checked.
+    task = options.task or (signature.task if signature.task == TaskName.TENSORS else None)
+    if signature.head:
+        options = replace(
+            options,
+            box_format=options.box_format or signature.head.box_format,
+            background=options.background or signature.head.background,
+        )
+    return replace(options, task=task, imgsz=size, batch=batch, dynamic=dynamic)
 
 
 def with_same_work_in_graph(loaded: LoadedModel, exported: Signature) -> LoadedModel:

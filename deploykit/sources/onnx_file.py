@@ -10,7 +10,7 @@ import onnx_ir as ir
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array, Tensors
 from deploykit.core.signature import TensorSpec
-from deploykit.data.arrays import is_npz, matched, read_arrays
+from deploykit.data.arrays import matched
 from deploykit.onnxkit import files, half, provenance
 from deploykit.onnxkit.nodes import fixed_sizes, name_of
 from deploykit.onnxkit.opsets import with_opset
@@ -55,10 +55,9 @@ def load_onnx(path: Path, options: SourceOptions) -> Source:
 
 
 def _samples_for(graph: ir.Graph, options: SourceOptions) -> Tensors:
-    """Returns the arrays of `--data FILE.npz` under the names of the graph's inputs, or none without such a file."""
-    if not options.data or not is_npz(options.data):
-        return {}
-    return matched(read_arrays(options.data), [name_of(value) for value in graph.inputs])
+    """Returns the arrays of --data under the names of the graph's inputs, or none if it has no arrays."""
+    arrays = options.sample_arrays
+    return matched(arrays, [name_of(value) for value in graph.inputs]) if arrays else {}
 
 
 def _fix_input_shapes(graph: ir.Graph, specs: Sequence[TensorSpec]) -> None:

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from deploykit.core.choices import Interpolation, Resize, TaskName
+from deploykit.core.choices import Background, BoxFormat, Interpolation, Resize, TaskName
 from deploykit.core.errors import DeploykitError
 from deploykit.core.options import (
     ABOVE_ZERO,
@@ -17,17 +17,18 @@ from deploykit.core.options import (
     Number,
     OneOf,
     Option,
-    OptionalPath,
     Options,
     Repeated,
     Switch,
     Text,
     given_in,
 )
-from deploykit.data.options import DATA
+from deploykit.data.options import DATA, PathOrIterable
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from deploykit.core.record import Tensors
 
 Model: TypeAlias = "Path | nn.Module"
 PREPROCESSING_OPTIONS = ("resize", "interpolation", "mean", "std", "bgr")
@@ -78,7 +79,7 @@ class ClassNames(Option[AnyPath | Sequence[str] | None, tuple[str, ...] | None])
 class SourceOptions(Options):
     """How to load a model and feed it. Whatever is left out is taken from the checkpoint."""
 
-    data: OptionalPath = DATA
+    data: PathOrIterable = DATA
     code: Repeated[AnyPath, Path] = Repeated(
         Path, "A folder or a script that defines the checkpoint's classes. It can be repeated.", metavar="PATH"
     )
@@ -92,6 +93,13 @@ class SourceOptions(Options):
         metavar="A,B|FILE.txt",
     )
     task: Text = Text(f"What the outputs mean: {', '.join(TaskName)}. [default: what the outputs show]", metavar="NAME")
+    box_format: OneOf[BoxFormat | None] = OneOf(
+        BoxFormat,
+        "How a detector writes a box. A last n means fractions of the input. [default: what the outputs show]",
+    )
+    background: OneOf[Background | None] = OneOf(
+        Background, "Which of a detector's class scores stands for no object. [default: what the outputs show]"
+    )
     imgsz: ImageSize = ImageSize("The input size, in pixels. [default: the checkpoint's]", metavar="N|HxW")
     batch: Number[int | None] = Number(int, ABOVE_ZERO, "The batch size. [default: 1]", metavar="N")
     dynamic: Switch[bool] = Switch("Let the batch size, the height and the width vary.", default=False)
@@ -111,6 +119,11 @@ class SourceOptions(Options):
             )
         if self.std and min(self.std) <= 0:
             raise DeploykitError("--std must be above 0.", "Give 1 for a model that does not divide its input.")
+
+    @property
+    def sample_arrays(self) -> "Tensors":
+        """The arrays that --data gives as ready-made inputs, or none if it gives images or nothing."""
+        return self.data.dataset.arrays if self.data else {}
 
     def loading_flags_given(self) -> list[str]:
         """Returns the flags that were given and that only matter when a model is loaded."""

@@ -25,12 +25,22 @@ def tensors_in(output: object) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
+def outputs_in(returned: object) -> list[torch.Tensor]:
+    """Returns the tensors that a forward has returned, in order.
+
+    A DETR returns its hidden states and its auxiliary heads beside its predictions, and only those are taken.
+    """
+    if isinstance(returned, Mapping) and "pred_boxes" in returned:
+        returned = [returned[name] for name in returned if name == "logits" or str(name).startswith("pred_")]
+    return list(tensors_in(returned))
+
+
 def forward(model: nn.Module, examples: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Runs the model, and returns every tensor that it gives. A failure becomes an error that names the layer."""
     try:
         with torch.no_grad():
             copies = [example.clone() for example in examples]  # A forward may write to its input.
-            outputs = list(tensors_in(model(*copies)))
+            outputs = outputs_in(model(*copies))
     except Exception as error:  # The user's code may raise anything.
         shapes = ", ".join(str(list(each.shape)) for each in examples)
         raise DeploykitError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deploykit.core.choices import Interpolation, Precision, Resize, TaskName
+from deploykit.core.choices import Interpolation, Precision, TaskName
 from deploykit.core.errors import DeploykitError, counted
 from deploykit.core.logs import logged_stage
 from deploykit.core.record import Tensors
@@ -14,13 +14,13 @@ from deploykit.data.dataset import Dataset
 from deploykit.data.probes import probe
 from deploykit.gate.policy import RecordedScore
 from deploykit.gate.samples import Reference
-from deploykit.onnxkit.endings import decided_outputs, sigmoid_outputs
+from deploykit.onnxkit import endings
 from deploykit.onnxkit.simulation import precision_of
 from deploykit.sources.datasets import DatasetChoice, choose_dataset, is_training_dataset
 from deploykit.sources.options import PREPROCESSING_OPTIONS, SourceOptions
 from deploykit.sources.source import Hints, Source
-from deploykit.tasks.layouts import LayoutHints
-from deploykit.tasks.registry import find_layout, task_class, task_suggested_by
+from deploykit.tasks.layouts import Layout, LayoutHints
+from deploykit.tasks.registry import find_layout, task_suggested_by
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def infer_signature(source: Source, options: SourceOptions, fallback_task: str |
     """
     choice = choose_dataset(source, options.data)
     outputs = _example_outputs(source)
-    layout = find_layout(outputs, _layout_hints(source, choice.dataset, fallback_task), options.task)
+    layout = find_layout(outputs, _layout_hints(source, choice.dataset, options, fallback_task), options.task)
     output_specs = [
         TensorSpec(name=name, shape=values.shape, dtype=values.dtype.name) for name, values in outputs.items()
     ]
@@ -64,17 +64,18 @@ def infer_signature(source: Source, options: SourceOptions, fallback_task: str |
         inputs=source.inputs,
         outputs=tuple(output_specs),
         parts=layout.parts,
-        preprocessing=_preprocessing(source, options, layout.task),
+        preprocessing=_preprocessing(source, options, layout),
         names=_class_names(layout.classes, options.names, source.hints, choice.dataset),
         stride=max(layout.stride, source.hints.stride),
         keypoints=layout.keypoints,
+        head=layout.head,
     )
     return LoadedModel(
         source=source,
         signature=signature,
         dataset=choice.dataset,
         recorded=_recorded_score(source, choice),
-        input_notes=tuple(_input_notes(signature, source.hints, options)),
+        input_notes=(*_input_notes(signature, source.hints, options), *layout.notes),
         image_notes=choice.notes,
     )
 
@@ -93,19 +94,27 @@ def _image_size(source: Source) -> tuple[int, ...]:
     return source.inputs[0].size if source.takes_images else ()
 
 
-def _layout_hints(source: Source, dataset: Dataset | None, fallback_task: str | None) -> LayoutHints:
+def _layout_hints(
+    source: Source, dataset: Dataset | None, options: SourceOptions, fallback_task: str | None
+) -> LayoutHints:
     hints = source.hints
     likely_task = hints.task
     if not likely_task and dataset:
         likely_task = task_suggested_by(dataset)
     graph = source.traced_model.graph
     return LayoutHints(
-        _image_size(source),
-        len(hints.names),
-        hints.keypoints,
-        likely_task or fallback_task,
-        sigmoid_outputs(graph),
-        decided_outputs(graph),
+        size=_image_size(source),
+        classes=len(hints.names),
+        keypoints=hints.keypoints,
+        likely=likely_task or fallback_task,
+        sigmoids=endings.sigmoid_outputs(graph),
+        decisions=endings.decided_outputs(graph),
+        has_attention=endings.has_attention(graph),
+        ranks=endings.ranks(graph),
+        upsamples=endings.upsamples(graph),
+        named_classes=len(options.names or hints.names or (dataset.names if dataset else ())),
+        box_format=options.box_format,
+        background=options.background,
     )
 
 
@@ -118,13 +127,12 @@ def _recorded_score(source: Source, choice: DatasetChoice) -> RecordedScore | No
     return RecordedScore(hints.score, comparable=is_as_trained)
 
 
-def _preprocessing(source: Source, options: SourceOptions, task: str) -> Preprocessing | None:
+def _preprocessing(source: Source, options: SourceOptions, layout: Layout) -> Preprocessing | None:
     """Returns the model's own preprocessing as the options override it, or None if nothing says what it is."""
     if not source.takes_images:
         return None
-    known = source.hints.preprocessing
-    if known is None and task_class(task).finds_objects:
-        known = Preprocessing(resize=Resize.LETTERBOX)
+    # The layout comes first, since Ultralytics' checkpoints do not record that an RT-DETR's images are stretched.
+    known = layout.preprocessing or source.hints.preprocessing
     given = {name: getattr(options, name) for name in PREPROCESSING_OPTIONS if getattr(options, name) is not None}
     channels = source.inputs[0].channels
     for name in ("mean", "std"):
@@ -135,7 +143,7 @@ def _preprocessing(source: Source, options: SourceOptions, task: str) -> Preproc
     if known is None and not given:
         return None
     is_filter_unknown = known is None or options.resize not in (None, known.resize)
-    if task == TaskName.CLASSIFY and is_filter_unknown:
+    if layout.task == TaskName.CLASSIFY and is_filter_unknown:
         # Nearly all classifiers are trained with torchvision's default filter.
         given.setdefault("interpolation", Interpolation.BILINEAR)
     fields = (known or Preprocessing()).model_dump() | given
@@ -152,8 +160,8 @@ def _class_names(
     if given:
         _require_a_name_for_each_class(given, classes, hints)
         return given
-    dataset_names = dataset.names if dataset else ()
-    for names in (hints.names, dataset_names):
+    from_dataset = (dataset.names, dataset.names_by_id) if dataset else ()
+    for names in (hints.names, *from_dataset):
         if names and classes in (None, len(names)):
             return names
     return tuple(f"class_{index}" for index in range(classes or 0))
@@ -177,5 +185,7 @@ def _input_notes(signature: Signature, hints: Hints, options: SourceOptions) -> 
     yield f"Task: {signature.task}. Input: {shapes}{size_origin}."
     if options.dynamic and signature.takes_images and signature.inputs[0].dynamic_axes == (0,):
         yield "Only the batch is dynamic, since the model takes no other image size."
+    if signature.head:
+        yield f"Decoding: {signature.head}."
     if signature.preprocessing:
         yield f"Preprocessing: {signature.preprocessing}."

@@ -77,6 +77,8 @@ def with_top_k(loaded: LoadedModel, count: int) -> LoadedModel:
         raise DeploykitError(
             "--top-k picks among a detector's candidates, and this model has none, or picks already.", "Drop --top-k."
         )
+    if signature.head:
+        raise DeploykitError("--top-k reads only the layouts of YOLOv5 and of YOLOv8 onwards.", "Drop --top-k.")
     head = _DenseHead.of(signature)
     if count > head.candidate_count:
         raise DeploykitError(

@@ -17,11 +17,11 @@ from deploykit.core.signature import TensorSpec
 from deploykit.onnxkit import files, provenance
 from deploykit.onnxkit.opsets import with_opset
 from deploykit.sources.branches import ValueReads, only_validates
-from deploykit.sources.export_switch import Outputs, find_outputs, switched
+from deploykit.sources.export_switch import find_outputs, switched
 from deploykit.sources.inputs import example_inputs
 from deploykit.sources.options import SourceOptions
 from deploykit.sources.respelling import Respelling
-from deploykit.sources.running import TorchRunner, forward, prepare_for_inference, tensors_in
+from deploykit.sources.running import TorchRunner, forward, outputs_in, prepare_for_inference
 from deploykit.sources.source import DYNAMIC_AXES, OPSET, Hints, Source
 
 
@@ -39,7 +39,7 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
     reads = ValueReads()
     with switched(model, export=outputs.by_switch, dynamic=options.dynamic):
         with ExitStack() as hooks:
-            if _needs_picking(outputs, len(returned)):
+            if not outputs.by_switch:
                 hooks.enter_context(_returning(model, outputs.positions))
             hooks.enter_context(reads.watching(model, len(examples)))
             content = _to_onnx(model, examples, specs, output_names)
@@ -64,11 +64,6 @@ def _output_names(count: int, *, is_yolo: bool) -> list[str]:
     return ["output"]
 
 
-def _needs_picking(outputs: Outputs, returned_count: int) -> bool:
-    """Returns whether the branch that is traced gives more than the outputs, or gives them in another order."""
-    return not outputs.by_switch and list(outputs.positions) != list(range(returned_count))
-
-
 def _read_trace(content: bytes) -> ir.Model:
     proto = files.within_limits(onnx.load_from_string(content))
     # The opset is read back, since the exporter can keep another without saying so.
@@ -82,7 +77,7 @@ def _returning(model: nn.Module, positions: Sequence[int]) -> RemovableHandle:
     """Hooks the model so that it returns only these of its tensors. A wrapper would change every module's path."""
 
     def pick(_: nn.Module, __: object, output: object) -> tuple[torch.Tensor, ...]:
-        tensors = list(tensors_in(output))
+        tensors = outputs_in(output)
         return tuple(tensors[position] for position in positions)
 
     return model.register_forward_hook(pick)

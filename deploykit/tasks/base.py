@@ -1,9 +1,9 @@
 """The base class of every task. On its own, it serves outputs whose meaning is unknown."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -14,14 +14,13 @@ from deploykit.data.batches import LabelReader
 from deploykit.data.dataset import Dataset
 from deploykit.tasks.layouts import Layout, LayoutHints, whole_part
 from deploykit.tasks.losses import TorchOutputs, part_of, relative_errors
-from deploykit.tasks.measures import DetectionChanges, FieldErrors, Mean, Measure, Mismatch
-from deploykit.tasks.options import DEFAULT_IOU
+from deploykit.tasks.measures import DetectionChanges, FieldErrors, Measure
+from deploykit.tasks.metrics import Metric
 from deploykit.tasks.predictions import Outputs, Prediction, View, class_name
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Scorer = Callable[[Array], float]  # It takes how often each image is counted, and returns the metric in points.
 Pair = tuple[Array, Array]  # It holds the reference's values, and then the candidate's.
 TINY = 1e-30  # Adding this keeps a zero out of a divisor or a logarithm.
 _MOST_CHANNELS = 1024  # Set by judgement. A longer axis is taken to hold positions, and not channels.
@@ -31,19 +30,16 @@ _MOST_CHANNELS = 1024  # Set by judgement. A longer axis is taken to hold positi
 class Task:
     """A kind of model. Subclass this, and add the subclass to `registry.TASKS`.
 
-    Every task sets `task_names` and writes `layout_of`. One with labels also sets `metric`, and writes `label_reader`,
-    `decode` and `scorer`. All else has a default that treats the outputs as plain tensors.
+    Every task sets `task_names` and writes `layout_of`. One with labels also writes `metrics`, `label_reader` and
+    `decode`. All else has a default that treats the outputs as plain tensors.
     """
 
     signature: Signature
     conf: float  # The lowest score at which a detection is used.
-    iou: float = DEFAULT_IOU  # The IoU above which NMS drops a box from a prediction.
+    iou: float | None = None  # The IoU above which NMS drops a box, if the user wants another than the head's own.
 
     task_names: ClassVar[tuple[str, ...]] = (TaskName.TENSORS,)  # These are its names for `--task`.
     finds_objects: ClassVar[bool] = False
-    metric: ClassVar[str] = ""  # The metric's name, such as "top-1".
-    protocol: ClassVar[str] = ""  # It tells the report's reader how the metric is computed.
-    metric_sign: ClassVar[int] = 1  # This is -1 if a lower score is the better one.
     # Whether the score can change by no more than the predictions do, so that a pruned model needs no labels.
     agreement_bounds_score: ClassVar[bool] = False
     score_parts: ClassVar[tuple[str, ...]] = ()  # The parts that are all but zero where nothing is found.
@@ -57,6 +53,11 @@ class Task:
     def is_suggested_by(cls, dataset: Dataset) -> bool:
         """Returns whether the dataset's labels could only be for this task."""
         return False
+
+    @cached_property
+    def metrics(self) -> tuple[Metric, ...]:
+        """The metrics that labels allow. The budget holds for each, and `--min-score` for the first."""
+        return ()
 
     def label_reader(self, dataset: Dataset) -> LabelReader | None:
         """Returns the reader of this task's labels, or None if the dataset has none. It raises if they do not fit."""
@@ -90,29 +91,21 @@ class Task:
             errors[part.name] = FieldErrors.of(np.abs(wanted - got), typical_size)
         return errors
 
-    def decode(self, outputs: Tensors, row: int) -> Array:
-        """Returns what `agreement` and `scorer` need of one image in the batch. It is kept for every image."""
-        return np.empty(0)
+    def decode(self, outputs: Tensors, row: int) -> Any:
+        """Returns what `difference` and the metrics read of one image in the batch. It is not kept."""
+        return None
 
-    def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
+    def difference(self, reference: Any, candidate: Any) -> Any:
+        """Returns what `agreement` needs to know of two models' decoded image. It is kept for every image."""
+        return None
+
+    def agreement(self, differences: Sequence[Any]) -> list[Measure]:
         """Returns measures of how far the decoded images differ, or none if they give nothing to compare."""
         return []
 
-    def detection_changes(self, reference: Sequence[Array], candidate: Sequence[Array]) -> DetectionChanges | None:
+    def detection_changes(self, differences: Sequence[Any]) -> DetectionChanges | None:
         """Returns how many detections are lost and gained, or None if the task has no detections."""
         return None
-
-    def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
-        """Returns a function that gives the metric for any weighting of these images, as the bootstrap needs."""
-        raise NotImplementedError("only a task with a metric is given labels")
-
-    def class_scores(self, decoded: Sequence[Array], labels: Sequence[Array]) -> dict[int, float]:
-        """Returns the metric for each class that has labels, in points."""
-        return {}
-
-    def class_counts(self, labels: Sequence[Array]) -> Counter[int]:
-        """Returns how many labels each class has."""
-        return Counter()
 
     def class_name(self, label: float) -> str:
         return class_name(self.signature.names, label)
@@ -122,14 +115,6 @@ class Task:
         batch_axis = self.signature.inputs[0].shape[:1]
         batched = {spec.name for spec in self.signature.outputs if spec.shape[:1] == batch_axis}
         return Outputs({name: values[row] if name in batched else values for name, values in outputs.items()})
-
-    def mismatches(self, reference: Tensors, candidate: Tensors, row: int) -> list[Mismatch]:
-        """Returns how far the parts that `decode` leaves out differ, for each object on both sides in one image."""
-        return []
-
-    def mismatch_measures(self, mismatches: Sequence[Mismatch]) -> list[Mean]:
-        """Sums up the `mismatches` of all the images as measures."""
-        return []
 
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
         """Returns the error by which the INT8 search ranks layers and plans.

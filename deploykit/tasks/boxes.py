@@ -4,6 +4,8 @@ An argument called `corners` holds x1, y1, x2, y2. One called `boxes` holds the 
 height, and comes with `angles`, in radians, if the boxes are oriented.
 """
 
+from typing import NamedTuple
+
 import cv2
 import numpy as np
 
@@ -17,12 +19,17 @@ _TO_LEFT_TOP_SIZE = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [-0.5, 0, 1, 0], [0, -
 _MOST_ORIENTED_BOXES = 3000
 
 
-def box_iou(corners: Array, other_corners: Array) -> Array:
-    """Returns the intersection over union (IoU) of every pair, with a row for each of the first boxes."""
-    top_left = np.maximum(corners[:, None, :2], other_corners[:, :2])
-    bottom_right = np.minimum(corners[:, None, 2:], other_corners[:, 2:])
-    intersection = (bottom_right - top_left).clip(0).prod(2)
-    union = _areas(corners)[:, None] + _areas(other_corners) - intersection
+def box_iou(corners: Array, other_corners: Array, is_crowd: Array | bool = False) -> Array:
+    """Returns the intersection over union (IoU) of every pair, with a row for each of the first boxes.
+
+    Where the other box is a crowd, it is the share of the first box that lies in it, as in COCO.
+    """
+    x1, y1, x2, y2 = corners.T[..., None]
+    other_x1, other_y1, other_x2, other_y2 = other_corners.T
+    widths = np.minimum(x2, other_x2) - np.maximum(x1, other_x1)
+    heights = np.minimum(y2, other_y2) - np.maximum(y1, other_y1)
+    intersection = np.maximum(widths, 0) * np.maximum(heights, 0)
+    union = _areas(corners)[:, None] + np.where(is_crowd, 0, _areas(other_corners) - intersection)
     return np.asarray(intersection / (union + 1e-9))
 
 
@@ -47,11 +54,6 @@ def to_corners(boxes: Array, angles: Array | None = None) -> Array:
     return np.concatenate([points.min(1), points.max(1)], 1)
 
 
-def to_centre_and_size(corners: Array) -> Array:
-    top_left, bottom_right = corners[..., :2], corners[..., 2:4]
-    return np.concatenate([(top_left + bottom_right) / 2, bottom_right - top_left], -1)
-
-
 def non_maximum_suppression(
     boxes: Array, scores: Array, classes: Array, iou: float, angles: Array | None = None
 ) -> Array:
@@ -68,30 +70,45 @@ def non_maximum_suppression(
     is_kept = np.zeros(len(scores), bool)
     for class_index in np.unique(classes):
         of_class = best_first[classes[best_first] == class_index]
-        iou_with_better = np.triu(_probiou(boxes[of_class], angles[of_class]), 1)
+        oriented = np.c_[boxes[of_class], angles[of_class]]
+        iou_with_better = np.triu(probiou(oriented, oriented), 1)
         is_kept[of_class] = ~(iou_with_better > iou).any(0)
     return np.asarray(best_first[is_kept[best_first]])
 
 
-def _probiou(boxes: Array, angles: Array) -> Array:
-    """Returns the ProbIoU (Llerena et al. 2021, arXiv:2106.06072) of every pair of these boxes.
+class _Gaussians(NamedTuple):
+    """The mean and the covariance of the points in each of some oriented boxes."""
+
+    x: Array
+    y: Array
+    xx: Array
+    yy: Array
+    xy: Array
+    root_determinants: Array
+
+    @classmethod
+    def of(cls, oriented: Array) -> "_Gaussians":
+        x, y, width, height, angles = np.moveaxis(oriented.astype(float), -1, 0)
+        # A uniform distribution of width w has the variance w² / 12.
+        along, across = ((np.square(side) / 12).clip(1e-6) for side in (width, height))
+        half_sum, half_difference = (along + across) / 2, (along - across) / 2
+        rotated = half_difference * np.cos(2 * angles)
+        xy = half_difference * np.sin(2 * angles)
+        return cls(x, y, half_sum + rotated, half_sum - rotated, xy, np.sqrt(along * across))
+
+
+def probiou(oriented: Array, other_oriented: Array) -> Array:
+    """Returns the ProbIoU (Llerena et al. 2021, arXiv:2106.06072) of every pair. Each row is a box and its angle.
 
     Each box is taken as the Gaussian with its mean and covariance. ProbIoU is one less their Hellinger distance.
     """
-    # A uniform distribution of width w has the variance w² / 12.
-    variance_along, variance_across = (np.square(boxes[:, 2:4].T, dtype=float) / 12).clip(1e-6)
-    half_sum = (variance_along + variance_across) / 2
-    half_difference = (variance_along - variance_across) / 2
-    rotated = half_difference * np.cos(2 * angles)
-    covariance = (half_sum + rotated, half_sum - rotated, half_difference * np.sin(2 * angles))
-    root_determinants = np.sqrt(variance_along * variance_across)
-
+    own, other = _Gaussians.of(oriented[:, None]), _Gaussians.of(other_oriented)
     # From here on, each array holds a value for every pair, and xx, yy and xy are the pair's mean covariance.
-    xx, yy, xy = ((entry[:, None] + entry) / 2 for entry in covariance)
-    dx, dy = (centres[:, None] - centres for centres in boxes[:, :2].T)
+    xx, yy, xy = (own.xx + other.xx) / 2, (own.yy + other.yy) / 2, (own.xy + other.xy) / 2
+    dx, dy = own.x - other.x, own.y - other.y
     determinant = (xx * yy - xy**2).clip(1e-12)
     centre_term = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / (8 * determinant)
-    shape_factor = np.sqrt(root_determinants[:, None] * root_determinants / determinant)
+    shape_factor = np.sqrt(own.root_determinants * other.root_determinants / determinant)
     bhattacharyya_coefficient = np.exp(-centre_term) * shape_factor
     hellinger_distance = np.sqrt((1 - bhattacharyya_coefficient).clip(0))
     return np.asarray(1 - hellinger_distance)

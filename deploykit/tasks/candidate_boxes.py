@@ -1,13 +1,16 @@
 """Selects among the candidate boxes that a detector's head gives before NMS. The predictor does so for every frame.
 
 They are held as fields: an array for each part of the output, by the part's name, with a row for each candidate box.
-`boxes` and `scores` are always there. `objectness`, `labels`, `angles`, `keypoints` and `masks` depend on the head.
+`boxes` and `scores` are always there, as centres and sizes in pixels and as probabilities.
+`objectness`, `labels`, `angles`, `keypoints` and `masks` depend on the head.
 """
 
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
 
+LOWEST_SCORE = 0.001  # This is `conf` in Ultralytics' validator.
+MOST_DETECTIONS = 300  # This is `max_det` in Ultralytics' validator.
 # Set by judgement. It bounds the time of NMS, and is ten times the number of detections that are kept after it.
 _MOST_BOXES_INTO_NMS = 3000
 

@@ -1,13 +1,16 @@
 """Compares the details of two matched detections. A detail is a mask, a set of keypoints or an angle."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from deploykit.core.choices import TaskName
 from deploykit.core.record import Array
+from deploykit.tasks.boxes import box_iou
+from deploykit.tasks.matching import SAME_OBJECT_IOU
+from deploykit.tasks.measures import Mean, counts_of
 from deploykit.tasks.predictions import Detections
 
 
@@ -39,16 +42,52 @@ def _angle_errors(wanted: Detections, wanted_index: int, got: Detections, got_in
     return np.array([abs(difference) / (math.pi / 2)])
 
 
+class Mismatch(NamedTuple):
+    """How far one matched detection's mask, angle, or each of its keypoints differs."""
+
+    label: int  # The detection's class.
+    errors: Array
+
+
 class Detail(NamedTuple):
     """One kind of detail, with the id and the name of its measure."""
 
     id: str
     name: str
     errors: Callable[[Detections, int, Detections, int], Array]
+    has_keypoints: bool = False
+
+    def mismatches(self, wanted: Detections, got: Detections) -> list[Mismatch]:
+        """Returns how far the detail differs, for each object that both sides find in one image."""
+        iou = box_iou(wanted.boxes, got.boxes) * (wanted.classes[:, None] == got.classes)
+        mismatches = []
+        for index in np.flatnonzero(iou.max(1, initial=0) >= SAME_OBJECT_IOU).tolist():
+            errors = self.errors(wanted, index, got, int(iou[index].argmax()))
+            if errors.size:
+                mismatches.append(Mismatch(int(wanted.classes[index]), errors))
+        return mismatches
+
+    def measures(self, mismatches: Sequence[Mismatch], class_name: Callable[[int], str]) -> list[Mean]:
+        """Returns the mean mismatch, and that of each class and each keypoint, which the mean would hide."""
+        if not mismatches:
+            return [Mean(self.id, self.name, value=0, cases=0)]
+        classes = np.array([mismatch.label for mismatch in mismatches])
+        errors = np.array([mismatch.errors for mismatch in mismatches])
+        measures = [Mean(self.id, self.name, float(errors.mean()), len(errors))]
+        for class_index, count in counts_of(classes).items():
+            class_errors = errors[classes == class_index].mean(0)
+            for keypoint, error in enumerate(class_errors.tolist()):
+                name = f"{self.name}, for {class_name(class_index)}"
+                if self.has_keypoints:
+                    name += f", keypoint {keypoint}"
+                measures.append(Mean(f"worst_{self.id}", name, error, count, minor=True))
+        return measures
 
 
 DETAILS: dict[str, Detail] = {
     TaskName.SEGMENT: Detail("mask_mismatch", "mask mismatch (1 - IoU)", _mask_errors),
-    TaskName.POSE: Detail("keypoint_drift", "keypoint drift, of the box's diagonal", _keypoint_errors),
+    TaskName.POSE: Detail(
+        "keypoint_drift", "keypoint drift, of the box's diagonal", _keypoint_errors, has_keypoints=True
+    ),
     TaskName.OBB: Detail("angle_mismatch", "angle mismatch, of a right angle", _angle_errors),
 }

@@ -1,115 +1,126 @@
-"""Object detection, in the layouts of YOLOv5 and of YOLOv8 onwards, with any masks, keypoints or angles."""
+"""Object detection, with any masks, keypoints or angles."""
 
-import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from deploykit.core.choices import TaskName
+from deploykit.core.choices import BoxFormat, TaskName
 from deploykit.core.errors import DeploykitError
-from deploykit.core.record import Array, Tensors
-from deploykit.data.batches import LabelReader
+from deploykit.core.record import Tensors
+from deploykit.core.signature import Head, Part
+from deploykit.data.batches import LabelReader, PlacedImage
 from deploykit.data.dataset import Dataset
-from deploykit.data.preprocess import Rectangle
-from deploykit.data.yolo_labels import label_file, read_boxes
-from deploykit.tasks import matching
-from deploykit.tasks.base import TINY, Scorer, Task
-from deploykit.tasks.boxes import box_iou, four_corners, non_maximum_suppression, to_centre_and_size, to_corners
-from deploykit.tasks.candidate_boxes import angles_of, scores_of, scoring_above, take
-from deploykit.tasks.class_names import require_same_classes
-from deploykit.tasks.details import DETAILS
+from deploykit.tasks import candidate_errors, details, matching
+from deploykit.tasks.base import Task
+from deploykit.tasks.boxes import four_corners, non_maximum_suppression, to_corners
+from deploykit.tasks.candidate_boxes import LOWEST_SCORE, MOST_DETECTIONS, angles_of, scores_of, scoring_above, take
+from deploykit.tasks.class_names import model_classes_of
+from deploykit.tasks.detector_layouts import detector_layout
+from deploykit.tasks.heads import in_common_form, tensors_in_common_form
 from deploykit.tasks.layouts import Layout, LayoutHints
-from deploykit.tasks.losses import TorchOutputs, part_of, probability_errors, relative_errors
+from deploykit.tasks.losses import TorchOutputs, part_of, relative_errors
 from deploykit.tasks.masks import assemble_masks
-from deploykit.tasks.mean_ap import MeanAp
-from deploykit.tasks.measures import DetectionChanges, FieldErrors, Mean, Measure, Mismatch, Share, counts_of
-from deploykit.tasks.options import DEFAULT_IOU
+from deploykit.tasks.measures import DetectionChanges, FieldErrors, Mean, Measure, Share, counts_of
+from deploykit.tasks.metrics import Metric
+from deploykit.tasks.object_metrics import BoxMap, KeypointMap, MaskMap, RotatedMap
+from deploykit.tasks.objects import FoundObjects, TrueObjects
 from deploykit.tasks.predictions import Detections, View
-from deploykit.tasks.rows import LABEL_BOX, LABEL_CLASS, as_detections
 from deploykit.tasks.yolo_layouts import yolo_layout
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-LOWEST_SCORE = 0.001  # This is `conf` in Ultralytics' validator.
-MOST_DETECTIONS = 300  # This is `max_det` in Ultralytics' validator.
-
-# The rest are set by judgement.
+# These are set by judgement.
 # Details are compared for this many of an image's best detections, since each pair of masks takes time.
 _MOST_DETAILS_COMPARED = 20
 # A detection is clearly lost or gained if the other side scores its object below this share of `conf`.
 # Any rounding at all tips a few that sit right on the threshold.
 _NEAR_THRESHOLD = 0.8
-# A score counts towards the field errors above this share of its class's greatest weight. The background is left out
-# that way, since it outnumbers all else.
-_BACKGROUND_WEIGHT = 0.25
-_SMALLEST_SCORE = 1e-6  # Below this, a runtime's Sigmoid has no digits left.
-# In distillation, a box that is off by a sixth of its size counts as much as a score that is off by about a half.
-_GEOMETRY_WEIGHT = 6
-_SMALLEST_BOX = 8  # In pixels. A smaller box counts as this large, or its errors would swamp all the others.
+_FIELD_AXIS = 2  # The fields are laid out as batch, candidates and numbers.
+
+
+class _DetectionDifference(NamedTuple):
+    """How two models' confident detections differ on one image."""
+
+    forward: matching.Counterparts  # The reference's detections, as the candidate has them.
+    backward: matching.Counterparts
+    pairs: int  # How many of them can be paired one to one.
+    mismatches: list[details.Mismatch]
 
 
 class Detection(Task):
-    """A detector with a dense head, which gives a candidate box for each cell of a feature pyramid and needs NMS."""
+    """A detector whose candidate boxes always come in the same order, as those of a dense head do."""
 
     task_names = (TaskName.DETECT, TaskName.SEGMENT, TaskName.POSE, TaskName.OBB)
     finds_objects = True
-    metric = "mAP50-95"
-    protocol = (
-        f"upright boxes, scores from {LOWEST_SCORE}, NMS by class at IoU {DEFAULT_IOU}, "
-        f"{MOST_DETECTIONS} boxes, one input size"
-    )
     score_parts = ("objectness", "scores")
 
     @classmethod
     def layout_of(cls, outputs: Tensors, hints: LayoutHints) -> Layout | None:
-        return yolo_layout(outputs, hints) if hints.size else None
+        return (yolo_layout(outputs, hints) or detector_layout(outputs, hints)) if hints.size else None
 
     # Decoding
 
+    @cached_property
+    def head(self) -> Head:
+        """How the outputs are written. A signature that does not say follows Ultralytics' conventions."""
+        signature = self.signature
+        if signature.head:
+            return signature.head
+        if not signature.part("labels"):
+            return Head()
+        box_format = BoxFormat.CXCYWH if signature.part("angles") else BoxFormat.XYXY
+        rows = Head(box_format=box_format, reorders=True)
+        # The rows of --top-k come from a dense head, so they still hold duplicates.
+        return rows if signature.top_k else rows.model_copy(update={"nms_iou": None})
+
+    @cached_property
+    def _field_parts(self) -> list[Part]:
+        """The parts that have a row for each candidate box."""
+        return [part for part in self.signature.parts if part.name != "prototypes"]
+
     def _fields(self, outputs: Tensors, row: int | slice = slice(None)) -> Tensors:
-        """Returns the fields of the candidate boxes, for one image or for the batch. Boxes are centres and sizes."""
-        # A part with no axis is a whole output, such as the prototypes, and does not belong to any one box.
-        parts = (part for part in self.signature.parts if part.axis)
-        return {part.name: part.of(outputs).swapaxes(part.axis, 2)[row] for part in parts}
+        """Returns the fields that `candidate_boxes.py` describes, for one image or for the batch."""
+        fields = {}
+        for part in self._field_parts:
+            fields[part.name] = np.atleast_3d(part.of(outputs)).swapaxes(part.axis or _FIELD_AXIS, _FIELD_AXIS)[row]
+        return in_common_form(fields, self.head, self.signature.inputs[0].size)
 
-    def _after_nms(self, fields: Tensors, iou: float, angles: Array | None) -> Tensors:
-        kept = non_maximum_suppression(fields["boxes"], fields["scores"], fields["labels"], iou, angles)
-        return take(fields, kept[:MOST_DETECTIONS])
-
-    def decode(self, outputs: Tensors, row: int) -> Array:
-        """Returns the rows of detections that `rows.py` describes, down to the faint ones that mAP needs."""
-        lowest = min(LOWEST_SCORE, self.conf / 2)
-        fields = scoring_above(self._fields(outputs, row), lowest, every_class=True)
-        # Oriented boxes are judged by the upright ones around them, and their angles by `mismatches`.
+    def _found(self, outputs: Tensors, row: int, lowest: float, *, every_class: bool) -> FoundObjects:
+        fields = scoring_above(self._fields(outputs, row), lowest, every_class=every_class)
+        if self.head.nms_iou:
+            iou = self.iou or self.head.nms_iou
+            kept = non_maximum_suppression(fields["boxes"], fields["scores"], fields["labels"], iou, angles_of(fields))
+            fields = take(fields, kept[:MOST_DETECTIONS])
+        prototypes = self.signature.part("prototypes")
         corners = to_corners(fields["boxes"], angles_of(fields))
-        upright = fields | {"corners": corners, "boxes": to_centre_and_size(corners)}
-        kept = self._after_nms(upright, DEFAULT_IOU, angles=None)
-        return as_detections(kept["corners"], kept["scores"], kept["labels"])
+        return FoundObjects(corners, fields, prototypes.of(outputs)[row] if prototypes else None)
+
+    def decode(self, outputs: Tensors, row: int) -> FoundObjects:
+        return self._found(outputs, row, min(LOWEST_SCORE, self.conf / 2), every_class=True)
 
     def prediction(self, outputs: Tensors, row: int, view: View) -> Detections:
-        signature = self.signature
-        fields = scoring_above(self._fields(outputs, row), self.conf, every_class=False)
-        kept = self._after_nms(fields, self.iou, angles_of(fields))
-        angles = angles_of(kept)
+        return self._in_image(self._found(outputs, row, self.conf, every_class=False), view)
 
-        corner_points = view.to_image(to_corners(kept["boxes"], angles).reshape(-1, 2, 2))
+    def _in_image(self, found: FoundObjects, view: View) -> Detections:
+        signature, fields = self.signature, found.fields
+        corner_points = view.to_image(found.corners.reshape(-1, 2, 2))
         image_corner = np.array(view.size[::-1], np.float32)
         corners = np.minimum(np.maximum(corner_points, 0), image_corner).reshape(-1, 4)
-        detections = Detections(corners, kept["scores"], kept["labels"], signature.names, view.size)
+        detections = Detections(corners, found.scores, found.classes, signature.names, view.size)
 
-        if angles is not None:
-            return replace(detections, angles=angles, corners=view.to_image(four_corners(kept["boxes"], angles)))
+        if (angles := angles_of(fields)) is not None:
+            return replace(detections, angles=angles, corners=view.to_image(four_corners(fields["boxes"], angles)))
         if signature.keypoints:
-            keypoints = kept["keypoints"].reshape(-1, *signature.keypoints)
+            keypoints = fields["keypoints"].reshape(-1, *signature.keypoints)
             positions = view.to_image(keypoints[..., :2])
             visibilities = keypoints[..., 2:]
             return replace(detections, keypoints=np.concatenate([positions, visibilities], 2))
-        if part := signature.part("prototypes"):
-            masks = assemble_masks(corners, kept["masks"], part.of(outputs)[row], signature.inputs[0].size, view)
+        if found.prototypes is not None:
+            masks = assemble_masks(corners, fields["masks"], found.prototypes, signature.inputs[0].size, view)
             return replace(detections, masks=masks)
         return detections
 
@@ -123,43 +134,61 @@ class Detection(Task):
             return set(fields["labels"][is_confident].astype(int).tolist())
         return set(np.flatnonzero(is_confident.any((0, 1))).tolist())
 
-    # Labels and the metric
+    # Labels and metrics
+
+    @cached_property
+    def metrics(self) -> tuple[Metric, ...]:
+        signature = self.signature
+        boxes = BoxMap(self.head.nms_iou)
+        if signature.keypoints:
+            return boxes, KeypointMap(signature.keypoints)
+        if signature.part("prototypes"):
+            return boxes, MaskMap(signature.inputs[0].size)
+        return (boxes, RotatedMap()) if signature.part("angles") else (boxes,)
 
     def label_reader(self, dataset: Dataset) -> LabelReader | None:
-        if not dataset.has_boxes:
+        annotations = dataset.annotations
+        if annotations is None:
             return None
-        require_same_classes(dataset, self.signature)
-        return self._read_labels
-
-    def _read_labels(self, file: str, placement: Rectangle) -> Array:
-        """Returns an image's labels as the rows that `rows.py` describes."""
-        labels = read_boxes(file, then_keypoints=self.signature.keypoints is not None)
-        classes = labels[:, LABEL_CLASS]
+        model_classes = model_classes_of(dataset, self.signature)
         class_count = len(self.signature.names)
-        if class_count and (classes >= class_count).any():
-            raise DeploykitError(
-                f"{label_file(file)} has class {classes.max():.0f}, but the model has {class_count}.",
-                "Number the classes from 0, and use the dataset that the model was trained on.",
-            )
-        scale = np.tile((placement.width, placement.height), 2)
-        offset = np.tile((placement.left, placement.top), 2)
-        labels[:, LABEL_BOX] = labels[:, LABEL_BOX] * scale + offset
-        return labels
+        keypoint_count, _ = self.signature.keypoints or (0, 0)
 
-    def class_counts(self, labels: Sequence[Array]) -> Counter[int]:
-        return counts_of(np.concatenate(labels)[:, LABEL_CLASS])
+        def read_objects(image: PlacedImage) -> TrueObjects:
+            objects = annotations.objects_in(image.item, image.size, keypoint_count)
+            if model_classes:
+                objects = [each._replace(class_index=model_classes[each.class_index]) for each in objects]
+            highest_class = max((each.class_index for each in objects), default=0)
+            if class_count and highest_class >= class_count:
+                raise DeploykitError(
+                    f"A label of {image.item} has class {highest_class}, but the model has {class_count}.",
+                    "Number the classes from 0, and use the dataset that the model was trained on.",
+                )
+            return TrueObjects(objects, image, dataset.keypoint_sigmas)
 
-    def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
-        return MeanAp(decoded, labels)
-
-    def class_scores(self, decoded: Sequence[Array], labels: Sequence[Array]) -> dict[int, float]:
-        return MeanAp(decoded, labels).by_class(np.ones(len(labels)))
+        return read_objects
 
     # Comparing two models' detections
 
-    def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
-        forward = matching.counterparts(reference, candidate, self.conf)
-        backward = matching.counterparts(candidate, reference, self.conf)
+    def difference(self, reference: FoundObjects, candidate: FoundObjects) -> _DetectionDifference:
+        wanted, got = reference.confident(self.conf), candidate.confident(self.conf)
+        mismatches = []
+        if detail := details.DETAILS.get(self.signature.task):
+            # The candidate's list is longer, so that a close call in the ranking loses no match.
+            sides = (wanted.best(_MOST_DETAILS_COMPARED), got.best(2 * _MOST_DETAILS_COMPARED))
+            mismatches = detail.mismatches(
+                *(self._in_image(side, View(self.signature.inputs[0].size)) for side in sides)
+            )
+        return _DetectionDifference(
+            forward=matching.counterparts(wanted, candidate),
+            backward=matching.counterparts(got, reference),
+            pairs=matching.count_pairs(wanted, got),
+            mismatches=mismatches,
+        )
+
+    def agreement(self, differences: Sequence[_DetectionDifference]) -> list[Measure]:
+        forward = matching.Counterparts.joined([image.forward for image in differences])
+        backward = matching.Counterparts.joined([image.backward for image in differences])
         both = matching.Counterparts.joined([forward, backward])
         cases = len(both.classes)
         if not cases:
@@ -168,16 +197,11 @@ class Detection(Task):
         forward_rise = (forward.matched_scores - forward.scores).sum()
         backward_rise = (backward.matched_scores - backward.scores).sum()
         score_shift = abs(forward_rise - backward_rise) / both.scores.sum()
+        box_mismatch = 1 - both.matched_ious.mean()
         is_missed = both.best_scores < self.conf * _NEAR_THRESHOLD
-        return [
+        measures: list[Measure] = [
             Mean("score_shift", "shift in scores", float(score_shift), cases),
-            Mean(
-                "box_mismatch",
-                "box mismatch (1 - IoU)",
-                float(1 - both.matched_ious.mean()),
-                cases,
-                shows_in_score=True,
-            ),
+            Mean("box_mismatch", "box mismatch (1 - IoU)", float(box_mismatch), cases, shows_in_score=True),
             Share(
                 "clearly_lost",
                 "the share of detections that are clearly lost or gained",
@@ -186,45 +210,15 @@ class Detection(Task):
                 minor=True,
             ),
         ]
-
-    def detection_changes(self, reference: Sequence[Array], candidate: Sequence[Array]) -> DetectionChanges:
-        return matching.changes(reference, candidate, self.conf)
-
-    def mismatches(self, reference: Tensors, candidate: Tensors, row: int) -> list[Mismatch]:
-        detail = DETAILS.get(self.signature.task)
-        if detail is None:
-            return []
-        view = View(self.signature.inputs[0].size)
-        wanted = self.prediction(reference, row, view)
-        got = self.prediction(candidate, row, view)
-        is_same_class = wanted.classes[:, None] == got.classes
-        iou = (box_iou(wanted.boxes, got.boxes) * is_same_class)[:_MOST_DETAILS_COMPARED]
-        has_match = iou.max(1, initial=0) >= matching.SAME_OBJECT_IOU
-        mismatches = []
-        for index in np.flatnonzero(has_match).tolist():
-            errors = detail.errors(wanted, index, got, int(iou[index].argmax()))
-            if errors.size:
-                mismatches.append(Mismatch(int(wanted.classes[index]), errors))
-        return mismatches
-
-    def mismatch_measures(self, mismatches: Sequence[Mismatch]) -> list[Mean]:
-        """Returns the mean mismatch, and that of each class and each keypoint, which the mean would hide."""
-        detail = DETAILS.get(self.signature.task)
-        if detail is None:
-            return []
-        if not mismatches:
-            return [Mean(detail.id, detail.name, value=0, cases=0)]
-        classes = np.array([mismatch.label for mismatch in mismatches])
-        errors = np.array([mismatch.errors for mismatch in mismatches])
-        measures = [Mean(detail.id, detail.name, float(errors.mean()), len(errors))]
-        for class_index, count in counts_of(classes).items():
-            class_errors = errors[classes == class_index].mean(0)
-            for keypoint, error in enumerate(class_errors.tolist()):
-                name = f"{detail.name}, for {self.class_name(class_index)}"
-                if self.signature.keypoints:
-                    name += f", keypoint {keypoint}"
-                measures.append(Mean(f"worst_{detail.id}", name, error, count, minor=True))
+        if detail := details.DETAILS.get(self.signature.task):
+            measures += detail.measures([each for image in differences for each in image.mismatches], self.class_name)
         return measures
+
+    def detection_changes(self, differences: Sequence[_DetectionDifference]) -> DetectionChanges:
+        before = sum(len(image.forward.scores) for image in differences)
+        after = sum(len(image.backward.scores) for image in differences)
+        pairs = sum(image.pairs for image in differences)
+        return DetectionChanges(conf=self.conf, reference=before, lost=before - pairs, gained=after - pairs)
 
     # Comparing two models' candidate boxes, before NMS
 
@@ -233,74 +227,25 @@ class Detection(Task):
         return self._fields(reference), self._fields(candidate)
 
     def field_errors(self, reference: Tensors, candidate: Tensors) -> dict[str, FieldErrors]:
-        """Weights confident boxes most. Scores are compared by their ratio, which shows a fault in an absent class."""
-        wanted, got = self._paired_fields(reference, candidate)
-        wanted_scores = scores_of(wanted).clip(0) + _SMALLEST_SCORE
-        got_scores = scores_of(got).clip(0) + _SMALLEST_SCORE
-        weights = np.sqrt(wanted_scores + got_scores)
-        weights *= weights > weights.max((0, 1), initial=0) * _BACKGROUND_WEIGHT
-        log_ratios = np.abs(np.log(wanted_scores / got_scores))
-        errors = {"scores": FieldErrors.of(weights * log_ratios, weights)}
-
-        box_weights = np.square(wanted_scores.max(2, keepdims=True))
-        for name, change in self._geometry_changes(wanted, got).items():
-            errors[name] = FieldErrors.of(box_weights * np.abs(change), box_weights)
+        errors = candidate_errors.field_errors(*self._paired_fields(reference, candidate), self.signature)
         if self.signature.part("prototypes"):
             errors["prototypes"] = super().field_errors(reference, candidate)["prototypes"]
         return errors
 
     def distance(self, reference: Tensors, candidate: Tensors) -> float:
-        """Returns the squared error of the scores, plus that of each box's geometry weighted by its best score."""
-        wanted, got = self._paired_fields(reference, candidate)
-        wanted_scores = scores_of(wanted)
-        confidence = wanted_scores.max(2, keepdims=True)
-        total = 0.0
-        for name, change in self._geometry_changes(wanted, got).items():
-            # All the numbers of a detail, such as the keypoints, together count as much as one coordinate of the box.
-            divisor = 1 if name == "boxes" else change.shape[2]
-            total += float(np.square(confidence * change).sum()) / divisor
-        if part := self.signature.part("prototypes"):
-            prototypes = part.of(reference)
-            squared_error = np.square(prototypes - part.of(candidate)).sum()
-            energy = np.square(prototypes).sum() + TINY
-            total += float(np.square(confidence).sum() * squared_error / energy)
-        return total + float(np.square(wanted_scores - scores_of(got)).sum())
-
-    def _geometry_changes(self, wanted: Tensors, got: Tensors) -> Tensors:
-        """Returns the change in each candidate box and in its details. Positions are in units of that box's size."""
-        sizes = np.abs(wanted["boxes"][..., 2:]) + 1
-        units: dict[str, Array | int] = {"boxes": np.tile(sizes, 2), "angles": 1, "masks": 1}
-        if self.signature.keypoints:
-            keypoint_count, numbers_in_each = self.signature.keypoints
-            is_position = np.tile(np.arange(numbers_in_each) < 2, keypoint_count)  # A third number is a visibility.
-            units["keypoints"] = np.where(is_position, sizes.mean(2, keepdims=True), 1)
-        return {name: (wanted[name] - got[name]) / unit for name, unit in units.items() if name in wanted}
-
-    # Distillation
+        part = self.signature.part("prototypes")
+        prototypes = (part.of(reference), part.of(candidate)) if part else None
+        return candidate_errors.distance(*self._paired_fields(reference, candidate), self.signature, prototypes)
 
     def distillation_errors(self, teacher: TorchOutputs, student: TorchOutputs) -> list["Tensor"]:
-        """Returns the errors of the scores, and those of each box and its details, weighted by its best score."""
-        parts = [part for part in self.signature.parts if part.axis and not self.is_discrete(part)]
-        wanted = {part.name: part_of(teacher, part).swapaxes(part.axis, 2) for part in parts}
-        got = {part.name: part_of(student, part).swapaxes(part.axis, 2) for part in parts}
-        wanted_scores, got_scores = (side["scores"] * side.get("objectness", 1) for side in (wanted, got))
-        errors = [probability_errors(wanted_scores, got_scores)]
+        part = self.signature.part("prototypes")
+        prototype_errors = relative_errors(part_of(teacher, part), part_of(student, part)) if part else None
+        wanted, got = self._field_tensors(teacher), self._field_tensors(student)
+        return candidate_errors.distillation_errors(wanted, got, self.signature, prototype_errors)
 
-        weights = _GEOMETRY_WEIGHT * wanted_scores.amax(2, keepdim=True).sqrt()
-        sizes = self._sizes_of(wanted["boxes"]).clamp(min=_SMALLEST_BOX)
-        errors.append(weights * (got["boxes"] - wanted["boxes"]) / sizes.tile(2))
-        if self.signature.keypoints:
-            changes = (got["keypoints"] - wanted["keypoints"]).reshape(*sizes.shape[:2], *self.signature.keypoints)
-            weights_of_each = weights[..., None] / math.sqrt(changes.shape[2])
-            errors.append(weights_of_each * changes[..., :2] / sizes[:, :, None])
-            errors.append(weights_of_each * changes[..., 2:] / _GEOMETRY_WEIGHT)  # These are the visibilities.
-        for name in wanted.keys() & {"angles", "masks"}:  # A model has at most one of the two.
-            errors.append(weights * (got[name] - wanted[name]) / math.sqrt(wanted[name].shape[2]))
-        if part := self.signature.part("prototypes"):
-            total_weight = weights.square().sum().sqrt()
-            errors.append(total_weight * relative_errors(part_of(teacher, part), part_of(student, part)))
-        return errors
-
-    def _sizes_of(self, boxes: "Tensor") -> "Tensor":
-        """Returns the widths and the heights of boxes that are as the graph gives them."""
-        return boxes[..., 2:]
+    def _field_tensors(self, outputs: TorchOutputs) -> dict[str, "Tensor"]:
+        fields = {}
+        for part in self._field_parts:
+            values = part_of(outputs, part)
+            fields[part.name] = values.reshape(*values.shape[:2], -1).swapaxes(part.axis or _FIELD_AXIS, _FIELD_AXIS)
+        return tensors_in_common_form(fields, self.head, self.signature.inputs[0].size)

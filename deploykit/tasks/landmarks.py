@@ -6,6 +6,7 @@ The metric is the normalized mean error (NME), with the inter-ocular distance as
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,11 +17,11 @@ from deploykit.core.record import Array, Tensors
 from deploykit.core.signature import Part
 from deploykit.data.batches import LabelReader
 from deploykit.data.dataset import Dataset
-from deploykit.data.preprocess import Rectangle
-from deploykit.tasks.base import Scorer, Task
+from deploykit.tasks.base import Task
 from deploykit.tasks.layouts import Layout, LayoutHints
 from deploykit.tasks.losses import TorchOutputs
 from deploykit.tasks.measures import FieldErrors, Mean, Measure
+from deploykit.tasks.metrics import MeanOverImages, Metric
 from deploykit.tasks.predictions import Faces, View
 
 if TYPE_CHECKING:
@@ -44,20 +45,25 @@ def _inter_ocular_distance(points: Array) -> float:
     return distance or 1.0
 
 
-def _normalized_errors(predicted: Sequence[Array], truth: Sequence[Array]) -> Array:
-    """Returns, for each face and point, the distance from the true point over the true inter-ocular distance."""
-    errors = []
-    for points, true_points in zip(predicted, truth, strict=True):
-        distances = np.linalg.norm(points - true_points, axis=1)
-        errors.append(distances / _inter_ocular_distance(true_points))
-    return np.array(errors)
+def _normalized_errors(points: Array, true_points: Array) -> Array:
+    """Returns each point's distance from the true one, over the true inter-ocular distance."""
+    return np.asarray(np.linalg.norm(points - true_points, axis=1) / _inter_ocular_distance(true_points))
+
+
+class NormalizedMeanError(Metric):
+    name = "NME"
+    protocol = "the mean distance from the labelled points, in percent of the distance between the outer eye corners"
+    lower_is_better = True
+
+    def tally(self, decoded: Array, label: Array) -> float:
+        return 100 * float(_normalized_errors(decoded, label).mean())
+
+    def scoreboard(self, tallies: Sequence[float]) -> MeanOverImages:
+        return MeanOverImages(tallies)
 
 
 class Landmarks(Task):
     task_names = (TaskName.LANDMARKS,)
-    metric = "NME"
-    protocol = "the mean distance from the labelled points, in percent of the distance between the outer eye corners"
-    metric_sign = -1
     agreement_bounds_score = True  # By the triangle inequality, the NME cannot grow by more than the drift.
 
     @classmethod
@@ -73,6 +79,10 @@ class Landmarks(Task):
     def is_suggested_by(cls, dataset: Dataset) -> bool:
         return bool(dataset.points)
 
+    @cached_property
+    def metrics(self) -> tuple[Metric, ...]:
+        return (NormalizedMeanError(),)
+
     def label_reader(self, dataset: Dataset) -> LabelReader | None:
         if not dataset.points:
             return None
@@ -83,13 +93,7 @@ class Landmarks(Task):
                 f"The model has {predicted} points, but {dataset.location} has {labelled}.",
                 "Give --data the model's own dataset.",
             )
-
-        def read_points(item: str, placement: Rectangle) -> Array:
-            scale = (placement.width, placement.height)
-            offset = (placement.left, placement.top)
-            return np.asarray(dataset.points[item] * scale + offset)
-
-        return read_points
+        return lambda image: image.to_input(dataset.points[image.item])
 
     def decode(self, outputs: Tensors, row: int) -> Array:
         """Returns x and y of each point in the input's pixels, whether the model gives those or fractions."""
@@ -99,8 +103,11 @@ class Landmarks(Task):
             return points * (width, height)
         return points
 
-    def agreement(self, reference: Sequence[Array], candidate: Sequence[Array]) -> list[Measure]:
-        drift = _normalized_errors(candidate, reference)
+    def difference(self, reference: Array, candidate: Array) -> Array:
+        return _normalized_errors(candidate, reference)
+
+    def agreement(self, differences: Sequence[Array]) -> list[Measure]:
+        drift = np.array(differences)
         faces = len(drift)
         return [
             Mean("mean_drift", "mean drift", float(drift.mean()), faces, shows_in_score=True),
@@ -110,9 +117,8 @@ class Landmarks(Task):
 
     def field_errors(self, reference: Tensors, candidate: Tensors) -> dict[str, FieldErrors]:
         rows = range(len(self._first_output(reference)))
-        wanted = [self.decode(reference, row) for row in rows]
-        got = [self.decode(candidate, row) for row in rows]
-        return {"landmarks": FieldErrors.of(_normalized_errors(got, wanted), weights=1)}
+        drift = [self.difference(self.decode(reference, row), self.decode(candidate, row)) for row in rows]
+        return {"landmarks": FieldErrors.of(np.array(drift), weights=1)}
 
     def distillation_errors(self, teacher: TorchOutputs, student: TorchOutputs) -> list["Tensor"]:
         """Returns each point's drift, in units of the spread of that face's points."""
@@ -120,10 +126,6 @@ class Landmarks(Task):
         wanted, got = (outputs[part.output].reshape(len(outputs[part.output]), -1, 2) for outputs in (teacher, student))
         spread = (wanted - wanted.mean(1, keepdim=True)).square().mean((1, 2), keepdim=True).sqrt()
         return [(got - wanted) / spread.where(spread > 0, 1)]
-
-    def scorer(self, decoded: Sequence[Array], labels: Sequence[Array]) -> Scorer:
-        errors = _normalized_errors(decoded, labels).mean(1)
-        return lambda weights: 100 * float(np.average(errors, weights=weights))
 
     def prediction(self, outputs: Tensors, row: int, view: View) -> Faces:
         return Faces(view.to_image(self.decode(outputs, row))[None])

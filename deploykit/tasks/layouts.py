@@ -3,8 +3,14 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from deploykit.core.choices import Background, BoxFormat
+from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array
-from deploykit.core.signature import Part
+from deploykit.core.signature import Head, Part, Preprocessing
+
+
+class AmbiguousLayoutError(DeploykitError):
+    """The outputs can be read in several ways. The remedy names the option that settles it."""
 
 
 class Layout(NamedTuple):
@@ -16,6 +22,9 @@ class Layout(NamedTuple):
     stride: int = 1
     keypoints: tuple[int, int] | None = None  # How many a detection has, and the numbers in each.
     is_certain: bool = False  # The outputs could hardly be anything else, so no hint is needed.
+    head: Head | None = None
+    preprocessing: Preprocessing | None = None  # Models with this layout are trained with it.
+    notes: tuple[str, ...] = ()  # These tell the user of another way to read the outputs.
 
 
 class LayoutHints(NamedTuple):
@@ -27,6 +36,12 @@ class LayoutHints(NamedTuple):
     likely: str | None  # The task that the user, the checkpoint or the dataset suggests.
     sigmoids: Collection[str] = ()  # The outputs that come out of a Sigmoid.
     decisions: Collection[str] = ()  # The outputs that come out of an argmax or a comparison.
+    has_attention: bool = False
+    ranks: bool = False  # The graph sorts something, or applies NMS.
+    upsamples: bool = False
+    named_classes: int = 0  # The number of names that the user, the checkpoint or the dataset gives.
+    box_format: BoxFormat | None = None  # The user has given these two.
+    background: Background | None = None
 
 
 def whole_part(output: str, values: Array, hints: LayoutHints) -> Part:

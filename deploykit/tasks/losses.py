@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 TorchOutputs: TypeAlias = "Mapping[str, Tensor]"
 _SMALLEST_PROBABILITY = 1e-6  # The slopes of a root and of a logarithm are infinite at 0, so this is kept from it.
+_TEMPERATURE = 2  # Softer probabilities teach a student about more classes of each image (Hinton et al. 2015).
 
 
 def part_of(outputs: TorchOutputs, part: Part) -> "Tensor":
@@ -40,3 +41,14 @@ def log_of(probabilities: "Tensor") -> "Tensor":
 def _inside(probabilities: "Tensor") -> "Tensor":
     """Moves probabilities away from 0 and 1. Unlike clipping, that leaves them a gradient."""
     return probabilities * (1 - 2 * _SMALLEST_PROBABILITY) + _SMALLEST_PROBABILITY
+
+
+def softmax_errors(wanted: "Tensor", got: "Tensor", *, ignores_shift: bool = True) -> "Tensor":
+    """Returns the second-order form of the KL divergence between softened probabilities, from logits along axis 1.
+
+    A softmax ignores a shift of all its logits, but sigmoids do not.
+    """
+    weights = (wanted / _TEMPERATURE).softmax(1)
+    changes = got - wanted
+    common_shift = (weights * changes).sum(1, keepdim=True) if ignores_shift else 0
+    return weights.sqrt() * (changes - common_shift)

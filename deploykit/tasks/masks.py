@@ -21,7 +21,7 @@ def assemble_masks(
         origin = (top_left + 0.5 - view.offset) / cell - 0.5  # The halves align the pixels' centres.
         mask_to_prototypes = np.c_[np.diag(1 / cell), origin]
         logits = cv2.warpAffine(
-            np.tensordot(own_coefficients, prototypes, 1),
+            mask_logits(own_coefficients, prototypes),
             mask_to_prototypes,
             (max(width, 1), max(height, 1)),
             flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
@@ -29,3 +29,22 @@ def assemble_masks(
         )
         masks.append(logits[:height, :width] > 0)
     return masks
+
+
+def mask_logits(coefficients: Array, prototypes: Array) -> Array:
+    """Returns the logits of one mask or of several, at the size of the prototypes and not yet cut to their boxes."""
+    return np.tensordot(coefficients, prototypes, 1)
+
+
+def within_boxes(corners: Array, size: tuple[int, ...], input_size: tuple[int, int]) -> Array:
+    """Returns, for each box, which pixels of a map of this size have their centres in it."""
+    y, x = ((np.arange(count) + 0.5) * side / count for count, side in zip(size, input_size, strict=True))
+    x1, y1, x2, y2 = corners.T[..., None]
+    return np.asarray(((y1 <= y) & (y < y2))[:, :, None] & ((x1 <= x) & (x < x2))[:, None])
+
+
+def coarse_masks(corners: Array, coefficients: Array, prototypes: Array, input_size: tuple[int, int]) -> Array:
+    """Returns each detection's mask at the size of the prototypes, which cover the whole input."""
+    return np.asarray(
+        (mask_logits(coefficients, prototypes) > 0) & within_boxes(corners, prototypes.shape[1:], input_size)
+    )

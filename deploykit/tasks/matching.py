@@ -1,4 +1,4 @@
-"""Matches one model's detections with another's. Each image's are the rows that `rows.py` describes."""
+"""Matches one model's detections with another's."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,9 +7,8 @@ import numpy as np
 
 from deploykit.core.record import Array
 from deploykit.tasks.boxes import box_iou
-from deploykit.tasks.mean_ap import true_positives
-from deploykit.tasks.measures import DetectionChanges
-from deploykit.tasks.rows import BOX, CLASS, COLUMNS, SCORE, as_labels, confident
+from deploykit.tasks.mean_ap import match
+from deploykit.tasks.objects import FoundObjects
 
 SAME_OBJECT_IOU = 0.5  # From this IoU, two boxes show one object, as in PASCAL VOC (Everingham et al. 2010).
 # Set by judgement. Below this share of a detection's score, a box counts for less as its match, since some faint box
@@ -31,35 +30,30 @@ class Counterparts(NamedTuple):
         return cls(*(np.concatenate(field) for field in zip(*pieces, strict=True)))
 
 
-def counterparts(own: Sequence[Array], other: Sequence[Array], conf: float) -> Counterparts:
-    """Looks up each of one model's detections from `conf` upwards among all the other's, image by image."""
-    images = zip(own, other, strict=True)
-    return Counterparts.joined([_in_one_image(confident(own_rows, conf), rows) for own_rows, rows in images])
+def same_class_iou(own: FoundObjects, other: FoundObjects) -> Array:
+    """Returns the IoU of every pair of boxes, and 0 for a pair of different classes."""
+    return np.asarray(box_iou(own.corners, other.corners) * (own.classes[:, None] == other.classes))
 
 
-def _in_one_image(own: Array, other: Array) -> Counterparts:
-    other = np.r_[np.zeros((1, COLUMNS)), other]  # A detection that has no other match gets this empty box.
-    is_same_class = own[:, CLASS, None] == other[:, CLASS]
-    iou = box_iou(own[:, BOX], other[:, BOX]) * is_same_class
-    strength = np.minimum(other[:, SCORE] / _FAINT_SHARE / own[:, SCORE, None], 1)
+def counterparts(own: FoundObjects, other: FoundObjects) -> Counterparts:
+    """Looks up each of one model's detections in an image among all of the other's."""
+    # A detection that has no other match gets the empty box in the first column.
+    iou = np.concatenate([np.zeros((len(own.scores), 1)), same_class_iou(own, other)], 1)
+    other_scores = np.concatenate([[0], other.scores])
+    strength = np.minimum(other_scores / _FAINT_SHARE / own.scores[:, None], 1)
     closest = (iou * strength).argmax(1)
     is_same_object = iou >= SAME_OBJECT_IOU
     return Counterparts(
-        classes=own[:, CLASS],
-        scores=own[:, SCORE],
-        best_scores=(is_same_object * other[:, SCORE]).max(1),
-        matched_scores=other[closest, SCORE],
-        matched_ious=iou[np.arange(len(own)), closest],
+        classes=own.classes.copy(),  # A view would keep the faint detections in memory too.
+        scores=own.scores.copy(),
+        best_scores=(is_same_object * other_scores).max(1),
+        matched_scores=other_scores[closest],
+        matched_ious=iou[np.arange(len(iou)), closest],
     )
 
 
-def changes(reference: Sequence[Array], candidate: Sequence[Array], conf: float) -> DetectionChanges:
-    """Counts the detections that a user would miss or find added, however close to `conf` their scores are."""
-    before = after = matched = 0
-    for reference_rows, candidate_rows in zip(reference, candidate, strict=True):
-        wanted = confident(reference_rows, conf)
-        got = confident(candidate_rows, conf)
-        before += len(wanted)
-        after += len(got)
-        matched += int(true_positives(got, as_labels(wanted), np.array([SAME_OBJECT_IOU])).sum())
-    return DetectionChanges(conf=conf, reference=before, lost=before - matched, gained=after - matched)
+def count_pairs(wanted: FoundObjects, got: FoundObjects) -> int:
+    """Returns how many detections can be paired one to one, as showing the same object."""
+    none = np.zeros(len(wanted.scores), bool)
+    outcomes = match(same_class_iou(got, wanted), np.array([SAME_OBJECT_IOU]), is_ignored=none, is_crowd=none)
+    return int(np.count_nonzero(outcomes))

@@ -1,32 +1,56 @@
-"""Mean average precision (mAP), over the rows of detections and labels that `rows.py` describes.
+"""Mean average precision (mAP), from any measure of overlap between detections and labels.
 
-mAP50-95 is the metric of COCO (Lin et al. 2014). The area under each precision-recall curve is summed over all its
-points, as in the later years of PASCAL VOC (Everingham et al. 2015), where COCO's own tools sample 101 of them.
+mAP50-95 is the metric of COCO (Lin et al. 2014). Matching and sampling follow its rules, as pycocotools does.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from deploykit.core.record import Array
-from deploykit.tasks.boxes import box_iou
-from deploykit.tasks.rows import BOX, CLASS, LABEL_BOX, LABEL_CLASS, SCORE
+from deploykit.tasks.metrics import Scoreboard
 
-_IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)  # These are COCO's.
+THRESHOLDS = np.linspace(0.5, 0.95, 10)
+_RECALLS = np.linspace(0, 1, 101)  # Each precision-recall curve is sampled at these.
+# What a detection is at one threshold. One that is excused lies on an ignored label, and counts neither way.
+MISS, HIT, EXCUSED = 0, 1, 2
 
 
-def true_positives(detections: Array, labels: Array, thresholds: Array) -> Array:
-    """Returns, for each detection and IoU threshold, whether it matches a label that no better one has claimed."""
-    is_same_class = detections[:, CLASS, None] == labels[:, LABEL_CLASS]
-    iou = box_iou(detections[:, BOX], labels[:, LABEL_BOX]) * is_same_class
-    hits = np.zeros((len(detections), len(thresholds)), bool)
-    is_claimed = np.zeros((len(thresholds), len(labels)), bool)
-    for index in np.flatnonzero(iou.max(1, initial=0) >= thresholds[0]):
-        unclaimed_iou = np.where(is_claimed, 0, iou[index])
-        hits[index] = unclaimed_iou.max(1) >= thresholds
-        is_claimed[np.arange(len(thresholds)), unclaimed_iou.argmax(1)] |= hits[index]
-    return hits
+def match(overlaps: Array, thresholds: Array, is_ignored: Array, is_crowd: Array) -> Array:
+    """Returns what each detection is at each threshold. Each takes the closest label that no better one has claimed.
+
+    `overlaps` has a row for each detection, best first, and a column for each label. It is 0 between different classes.
+    """
+    outcomes = np.full((len(overlaps), len(thresholds)), MISS, np.int8)
+    is_claimed = np.zeros((len(thresholds), overlaps.shape[1]), bool)
+    each_threshold = np.arange(len(thresholds))
+    preference = np.where(is_ignored, 1, 3)  # A label that counts comes before an ignored one, however close that is.
+    outcome_of = np.where(is_ignored, EXCUSED, HIT)
+    for index in np.flatnonzero(overlaps.max(1, initial=0) >= thresholds[0]):
+        is_available = (overlaps[index] >= thresholds[:, None]) > is_claimed
+        closest = (is_available * (overlaps[index] + preference)).argmax(1)
+        is_matched = is_available[each_threshold, closest]
+        outcomes[index] = is_matched * outcome_of[closest]
+        is_claimed[each_threshold, closest] |= is_matched > is_crowd[closest]
+    return outcomes
+
+
+class Matches(NamedTuple):
+    """What mAP keeps of one image."""
+
+    scores: Array  # This and the next have an entry for each detection.
+    classes: Array
+    is_on_label: Array  # Whether the detection is anything but a miss at some threshold. Most are not.
+    outcomes: Array  # These are the outcomes of only those that are.
+    label_classes: Array  # The class of each label that is not ignored.
+
+    @classmethod
+    def of(cls, scores: Array, classes: Array, outcomes: Array, label_classes: Array) -> "Matches":
+        is_on_label = np.asarray(outcomes.any(1))
+        small_classes = classes.astype(np.min_scalar_type(classes.max(initial=0)))
+        return cls(scores.astype(np.float32), small_classes, is_on_label, outcomes[is_on_label], label_classes)
 
 
 class _Ranking(NamedTuple):
@@ -34,56 +58,68 @@ class _Ranking(NamedTuple):
 
     label_images: Array  # The image that each label is in.
     detection_images: Array  # The image that each detection is in.
-    hit_ranks: Array  # The ranks of the detections that are true positives at any threshold.
-    hits: Array  # For each of those and each threshold, whether it is one.
+    ranks_on_labels: Array  # The ranks of the detections that are anything but a miss.
+    is_hit: Array  # These two have a row for each threshold, and a column for each of those ranks.
+    is_excused: Array
 
-
-class MeanAp:
-    """Gives mAP50-95 in points when it is called with how often each image counts.
-
-    It matches only once, so that each bootstrap resample costs only a few cumulative sums.
-    """
-
-    def __init__(self, detections: Sequence[Array], labels: Sequence[Array]) -> None:
-        images = zip(detections, labels, strict=True)
-        hits = np.concatenate([true_positives(*image, _IOU_THRESHOLDS) for image in images])
-        all_detections = np.concatenate(detections)
-        label_classes = np.concatenate(labels)[:, LABEL_CLASS]
-        detection_images = _image_of_each_row(detections)
-        label_images = _image_of_each_row(labels)
-        best_first = np.argsort(-all_detections[:, SCORE], kind="stable")
-        self._rankings: dict[int, _Ranking] = {}
-        for class_index in np.unique(label_classes):
-            ranked = best_first[all_detections[best_first, CLASS] == class_index]
-            hit_ranks = np.flatnonzero(hits[ranked].any(1))
-            self._rankings[int(class_index)] = _Ranking(
-                label_images=label_images[label_classes == class_index],
-                detection_images=detection_images[ranked],
-                hit_ranks=hit_ranks,
-                hits=hits[ranked[hit_ranks]],
-            )
-
-    def by_class(self, weights: Array) -> dict[int, float]:
-        """Returns the average precision of each class that has labels, when each image counts `weights` times."""
-        scores = {}
-        for class_index, ranking in self._rankings.items():
-            label_count = weights[ranking.label_images].sum()
-            if not label_count:
-                continue
-            detection_weights = weights[ranking.detection_images]
-            weighted_hits = ranking.hits * detection_weights[ranking.hit_ranks, None]
-            detections_so_far = detection_weights.cumsum()[ranking.hit_ranks, None]
-            precision = weighted_hits.cumsum(0) / detections_so_far.clip(1)
+    def average_precision(self, weights: Array) -> float | None:
+        """Returns the mean over the thresholds, or None if no label is in the images that count."""
+        label_count = weights[self.label_images].sum()
+        if not label_count:
+            return None
+        detection_weights = weights[self.detection_images]
+        weights_on_labels = detection_weights[self.ranks_on_labels]
+        hits = (self.is_hit * weights_on_labels).cumsum(1)
+        detections = detection_weights.cumsum()[self.ranks_on_labels]
+        if self.is_excused.any():
+            detections = detections - (self.is_excused * weights_on_labels).cumsum(1)
+        total = 0.0
+        for own_hits, precision in zip(hits, hits / detections.clip(1), strict=True):
             # The interpolated precision is the best one at this recall or any higher.
             interpolated = np.maximum.accumulate(precision[::-1])[::-1]
-            area = (interpolated * weighted_hits).sum(0).mean() / label_count
-            scores[class_index] = 100 * float(area)
-        return scores
+            reached = np.searchsorted(own_hits / label_count, _RECALLS)
+            total += interpolated[reached[reached < len(own_hits)]].sum()
+        return 100 * total / (len(_RECALLS) * len(hits))
 
-    def __call__(self, weights: Array) -> float:
-        scores = list(self.by_class(weights).values())
+
+class MeanAp(Scoreboard):
+    """It ranks the detections only once, so that each bootstrap resample costs only a few cumulative sums."""
+
+    def __init__(self, images: Sequence[Matches]) -> None:
+        self._image_count = len(images)
+        joined = Matches(*(np.concatenate(field) for field in zip(*images, strict=True)))
+        detection_images = _image_of_each([image.scores for image in images])
+        label_images = _image_of_each([image.label_classes for image in images])
+        outcome_rows = joined.is_on_label.cumsum(dtype=np.int32) - 1
+        self._rankings: dict[int, _Ranking] = {}
+        for class_index in np.unique(joined.label_classes).tolist():
+            of_class = np.flatnonzero(joined.classes == class_index)
+            ranked = of_class[np.argsort(-joined.scores[of_class], kind="stable")]
+            ranks_on_labels = np.flatnonzero(joined.is_on_label[ranked])
+            outcomes = np.ascontiguousarray(joined.outcomes[outcome_rows[ranked[ranks_on_labels]]].T)
+            self._rankings[class_index] = _Ranking(
+                label_images=label_images[joined.label_classes == class_index],
+                detection_images=detection_images[ranked],
+                ranks_on_labels=ranks_on_labels,
+                is_hit=outcomes == HIT,
+                is_excused=outcomes == EXCUSED,
+            )
+
+    def _by_class(self, weights: Array) -> dict[int, float]:
+        scores = {label: ranking.average_precision(weights) for label, ranking in self._rankings.items()}
+        return {label: score for label, score in scores.items() if score is not None}
+
+    def score(self, weights: Array) -> float:
+        scores = list(self._by_class(weights).values())
         return float(np.mean(scores)) if scores else 0.0
 
+    @property
+    def labels_by_class(self) -> Counter[int]:
+        return Counter({label: len(ranking.label_images) for label, ranking in self._rankings.items()})
 
-def _image_of_each_row(images: Sequence[Array]) -> Array:
-    return np.repeat(range(len(images)), [len(rows) for rows in images])
+    def scores_by_class(self) -> dict[int, float]:
+        return self._by_class(np.ones(self._image_count, int))
+
+
+def _image_of_each(rows_by_image: Sequence[Array]) -> Array:
+    return np.repeat(np.arange(len(rows_by_image), dtype=np.int32), [len(rows) for rows in rows_by_image])

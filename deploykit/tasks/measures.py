@@ -43,13 +43,6 @@ def counts_of(classes: Array) -> Counter[int]:
     return Counter(dict(zip(labels.astype(int).tolist(), counts.tolist(), strict=True)))
 
 
-class Mismatch(NamedTuple):
-    """How far one matched detection's mask, angle, or each of its keypoints differs."""
-
-    label: int  # The detection's class.
-    errors: Array
-
-
 class FieldErrors(NamedTuple):
     """A sum of absolute errors for each field, such as a class or a coordinate, and the weight to divide it by."""
 

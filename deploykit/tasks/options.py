@@ -3,7 +3,6 @@
 from deploykit.core.options import BETWEEN_0_AND_1, Number
 
 DEFAULT_CONF = 0.25  # This is the default of Ultralytics' predictor.
-DEFAULT_IOU = 0.7  # This is the default of Ultralytics' validator.
 
 CONF: Number[float | None] = Number(
     float,

@@ -11,6 +11,7 @@ from deploykit.core.record import Array, Tensors
 
 _LEAST_VISIBILITY = 0.5  # A keypoint is drawn if it is at least as likely to be visible as not.
 _CLASSES_DRAWN = 3  # Set by judgement. More captions would hide the image.
+_LEAST_CAPTIONED_SHARE = 0.005  # Set by judgement. A smaller region would be hidden by its own caption.
 _CLASSES_LISTED = 5  # The JSON lists the customary top five.
 _RECTANGLE_POINTS = [[0, 1], [2, 1], [2, 3], [0, 3]]  # These pick a box's four corners out of x1, y1, x2, y2.
 
@@ -37,6 +38,12 @@ class Mark(NamedTuple):
 
 def class_name(names: Sequence[str], label: float) -> str:
     return names[int(label)] if 0 <= label < len(names) else f"class_{int(label)}"
+
+
+def _outlines_of(mask: Array) -> list[Array]:
+    """Returns the outer outline of each piece of a mask."""
+    contours, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    return [contour[:, 0] for contour in contours]
 
 
 def _rounded(values: Array, digits: int = 2) -> Any:
@@ -75,8 +82,7 @@ class Detections:
     def _mask_outlines(self, index: int) -> list[Array]:
         if self.masks is None or not self.masks[index].size:
             return []
-        contours, _ = cv2.findContours(self.masks[index].view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-        return [contour[:, 0] + self._top_left(index) for contour in contours]
+        return [outline + self._top_left(index) for outline in _outlines_of(self.masks[index])]
 
     def _box_outline(self, index: int) -> Array:
         if self.corners is None:
@@ -140,6 +146,46 @@ class Classes:
 
 
 @dataclass(frozen=True)
+class ClassMap:
+    """The class that a semantic segmentation model gives to each pixel."""
+
+    classes: Array  # It has the image's height and width.
+    names: Sequence[str]
+
+    def shares(self) -> dict[int, float]:
+        """Returns the share of the image that each class covers, the largest first."""
+        counts = np.bincount(self.classes.ravel())
+        largest_first = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        return {int(label): float(counts[label] / self.classes.size) for label in largest_first}
+
+    def mask(self, label: int) -> Array:
+        """Returns which pixels are of one class."""
+        return np.asarray(self.classes == label)
+
+    def marks(self) -> Iterator[Mark]:
+        for label, share in self.shares().items():
+            mask = self.mask(label)
+            yield from (Mark(outline, label=label) for outline in _outlines_of(mask) if len(outline) > 1)
+            if share >= _LEAST_CAPTIONED_SHARE:
+                # The caption goes where the class is widest.
+                depth = cv2.distanceTransform(np.pad(mask, 1).view(np.uint8), cv2.DIST_L2, 3)[1:-1, 1:-1]
+                _, _, _, deepest = cv2.minMaxLoc(depth)
+                yield Mark(np.array([deepest]), class_name(self.names, label), label)
+
+    def as_json(self) -> dict[str, Any]:
+        regions = [
+            {
+                "class": label,
+                "name": class_name(self.names, label),
+                "share": round(share, 4),
+                "outlines": [outline.tolist() for outline in _outlines_of(self.mask(label))],
+            }
+            for label, share in self.shares().items()
+        ]
+        return {"regions": regions}
+
+
+@dataclass(frozen=True)
 class Faces:
     """The landmarks that a model predicts for one face or for several."""
 
@@ -165,4 +211,4 @@ class Outputs:
         return {"outputs": {name: values.tolist() for name, values in self.tensors.items()}}
 
 
-Prediction = Detections | Classes | Faces | Outputs
+Prediction = Detections | Classes | ClassMap | Faces | Outputs

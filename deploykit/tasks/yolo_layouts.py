@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deploykit.core.choices import TaskName
+from deploykit.core.choices import BoxFormat, Resize, TaskName
 from deploykit.core.record import Array, Tensors
-from deploykit.core.signature import Part
+from deploykit.core.signature import Head, Part, Preprocessing
 from deploykit.tasks.layouts import Layout, LayoutHints, parts_along, whole_part
-from deploykit.tasks.rows import BOX, CLASS, COLUMNS, SCORE
+from deploykit.tasks.probabilities import are_probabilities
 
-_BOX_NUMBERS = 4
+BOX_NUMBERS = 4
 _PYRAMID_STRIDES = (4, 8, 16, 32, 64, 128)  # These are the levels P2 to P7.
-ROW_FIELDS = {"boxes": _BOX_NUMBERS, "scores": 1, "labels": 1}  # Each row of an end-to-end head starts with these.
+ROW_FIELDS = {"boxes": BOX_NUMBERS, "scores": 1, "labels": 1}  # Each row of an end-to-end head starts with these.
+LETTERBOXED = Preprocessing(resize=Resize.LETTERBOX)
 
 
 class _DenseForm(NamedTuple):
@@ -32,7 +33,7 @@ _DENSE_FORMS = (
 )
 
 
-class _Head(NamedTuple):
+class _Fields(NamedTuple):
     field_axis: int  # The fields of one candidate box lie along this axis.
     widths: dict[str, int]  # The size of each field, up to any detail.
     classes: int | None
@@ -46,7 +47,7 @@ def yolo_layout(outputs: Tensors, hints: LayoutHints) -> Layout | None:
     may_be_prototypes = len(other_names) == 1 and outputs[other_names[0]].ndim == 4
     prototype_count = outputs[other_names[0]].shape[1] if may_be_prototypes else 0
     head = _dense_head(values, hints, _expected_detail_width(hints, prototype_count)) or _end_to_end_head(values)
-    if head is None:
+    if head is None or hints.box_format is BoxFormat.GRID:
         return None
 
     # Whatever follows the box and its scores is a detail: mask coefficients, keypoints or an angle.
@@ -68,7 +69,24 @@ def yolo_layout(outputs: Tensors, hints: LayoutHints) -> Layout | None:
         task = TaskName.TENSORS if detail_width or other_names else TaskName.DETECT
         detail = "other fields"
     head_parts = parts_along(name, head.field_axis, head.widths | {detail: detail_width})
-    return Layout(task, (*head_parts, *other_parts), head.classes, head.stride, keypoints, is_certain=True)
+    return Layout(
+        task,
+        (*head_parts, *other_parts),
+        head.classes,
+        head.stride,
+        keypoints,
+        is_certain=True,
+        head=_as_the_user_says(hints, is_end_to_end=head.classes is None),
+        preprocessing=None if task == TaskName.TENSORS else LETTERBOXED,
+    )
+
+
+def _as_the_user_says(hints: LayoutHints, *, is_end_to_end: bool) -> Head | None:
+    if not hints.box_format:
+        return None
+    if is_end_to_end:
+        return Head(box_format=hints.box_format, nms_iou=None, reorders=True)
+    return Head(box_format=hints.box_format)
 
 
 def _expected_detail_width(hints: LayoutHints, prototype_count: int) -> int:
@@ -87,41 +105,40 @@ def _keypoint_shape(width: int, hints: LayoutHints) -> tuple[int, int] | None:
     return shape if math.prod(shape) == width else None
 
 
-def _dense_head(values: Array, hints: LayoutHints, detail_width: int) -> _Head | None:
+def _dense_head(values: Array, hints: LayoutHints, detail_width: int) -> _Fields | None:
     if values.ndim != 3:
         return None
     for form in _DENSE_FORMS:
-        scores_start = _BOX_NUMBERS + form.objectness
+        scores_start = BOX_NUMBERS + form.objectness
         room = values.shape[form.field_axis] - scores_start
         classes = min(hints.classes or room - detail_width, room)
-        objectness_and_scores = values.take(range(_BOX_NUMBERS, scores_start + classes), form.field_axis)
-        stride = _coarsest_stride(values.shape[form.box_axis], hints.size, form.anchor_counts)
-        if classes > 0 and stride and _are_probabilities(objectness_and_scores) and _are_in_pixels(values):
-            widths = {"boxes": _BOX_NUMBERS, "objectness": form.objectness, "scores": classes}
-            return _Head(form.field_axis, widths, classes, stride)
+        objectness_and_scores = values.take(range(BOX_NUMBERS, scores_start + classes), form.field_axis)
+        strides = pyramid_strides(values.shape[form.box_axis], hints.size, form.anchor_counts)
+        has_boxes = _are_in_pixels(values) or hints.box_format
+        if classes > 0 and strides and has_boxes and are_probabilities(objectness_and_scores):
+            widths = {"boxes": BOX_NUMBERS, "objectness": form.objectness, "scores": classes}
+            return _Fields(form.field_axis, widths, classes, strides[-1])
     return None
 
 
-def _end_to_end_head(values: Array) -> _Head | None:
-    if values.ndim != 3 or values.shape[2] < COLUMNS or not _are_probabilities(values[..., SCORE]):
+def _end_to_end_head(values: Array) -> _Fields | None:
+    if values.ndim != 3 or values.shape[2] < sum(ROW_FIELDS.values()):
         return None
-    has_whole_classes = not (values[..., CLASS] % 1).any()
-    is_best_first = (np.diff(values[..., SCORE]) <= 0).all()
-    if has_whole_classes and is_best_first and _are_in_pixels(values[..., BOX]):
-        return _Head(field_axis=2, widths=ROW_FIELDS, classes=None)
+    boxes, scores, classes = values[..., :BOX_NUMBERS], values[..., BOX_NUMBERS], values[..., BOX_NUMBERS + 1]
+    has_whole_classes = not (classes % 1).any()
+    is_best_first = (np.diff(scores) <= 0).all()
+    # A normalized box may reach a little beyond 1, but not so far.
+    if are_probabilities(scores) and has_whole_classes and is_best_first and boxes.max() > 2:
+        return _Fields(field_axis=2, widths=ROW_FIELDS, classes=None)
     return None
-
-
-def _are_probabilities(values: Array) -> bool:
-    return bool(values.size and values.min() >= 0 and values.max() <= 1)
 
 
 def _are_in_pixels(values: Array) -> bool:
     return bool(values.max() > 1)
 
 
-def _coarsest_stride(box_count: int, size: tuple[int, ...], anchor_counts: tuple[int, ...]) -> int | None:
-    """Returns the largest stride of a feature pyramid that gives this many boxes at this input size, if one does.
+def pyramid_strides(box_count: int, size: tuple[int, ...], anchor_counts: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the strides of a feature pyramid that gives this many boxes at this input size, if one does.
 
     An end-to-end head's fixed 300 rows match none.
     """
@@ -132,5 +149,5 @@ def _coarsest_stride(box_count: int, size: tuple[int, ...], anchor_counts: tuple
         for anchors in anchor_counts:
             # One level with several anchors would match by chance, as 3 x 10 x 10 matches 300 rows.
             if cells * anchors == box_count and (anchors == 1 or len(strides) > 1):
-                return strides[-1]
-    return None
+                return strides
+    return ()

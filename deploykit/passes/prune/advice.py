@@ -43,7 +43,7 @@ def _excess_error(checks: Iterable[Check]) -> float | None:
     excesses = []
     for check in checks:
         if not check.passed and check.compared and check.limit > 0:
-            is_of_score = check.id.rpartition(".")[2] in LOSS_CHECKS
+            is_of_score = check.id.split(".")[1] in LOSS_CHECKS
             excesses.append((check.value / check.limit) ** (1 if is_of_score else 2))
     return max(excesses, default=None)
 

@@ -135,7 +135,12 @@ class Quantize(PlanningStage):
         model = target.lower(float_model, plan)
         runtime = runtimes.for_gate(target, model, target.convert(model, None))
         candidate = exported_candidate("trial", "a trial", model, "", runtime)
-        policy = Policy(Precision.INT8, job.policy.max_drop, margin=target.int8.search_margin)
+        policy = Policy(
+            Precision.INT8,
+            job.policy.max_drop,
+            has_own_metric=job.policy.has_own_metric,
+            margin=target.int8.search_margin,
+        )
         batches = job.progress.track(images, "Trying the plan", len(images))
         cases = expected(Session(float_model, pooled=True), batches)
         return could_pass(TaskComparison(candidate, job.task, policy, cases))
