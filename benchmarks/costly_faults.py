@@ -12,6 +12,7 @@ import onnx
 import deploykit
 from benchmarks.common import MODELS, PFLD, ROOT, SHARED, WORK, record
 from benchmarks.int8 import fp16, int8
+from benchmarks.measuring import scoreboard_of
 from deploykit.bundle.reading import Bundle
 from deploykit.core.parallel import ordered_map
 from deploykit.data.image_sets import images_to_check
@@ -92,7 +93,8 @@ class Planter:
     def _score(self, graph):
         session, task = Session(simulate(graph), pooled=True), self._task
         decoded = list(ordered_map(lambda batch: task.decode(session(batch.feeds), 0), self._batches))
-        return task.scorer(decoded, [batch.labels[0] for batch in self._batches])(np.ones(len(decoded)))
+        labels = [batch.labels[0] for batch in self._batches]
+        return scoreboard_of(task.metrics[0], decoded, labels).score(np.ones(len(decoded)))
 
     def plant(self, kind, folder):
         """Bisects the fault's size, and returns its loss; or None, if no size costs the right amount."""

@@ -12,7 +12,7 @@ from ultralytics import YOLO
 import deploykit
 from benchmarks.common import DATA, DEMO, YOLO11, export, record
 from benchmarks.speed import fp32
-from deploykit.tasks.options import DEFAULT_IOU
+from deploykit.core.signature import YOLO_IOU
 
 FRAMES = 40
 
@@ -34,7 +34,7 @@ def _our_milliseconds(predictor, frame):
 
 def _compare(size, run):
     ours, frames = deploykit.load(run.onnx.parent), _frames()
-    theirs = partial(YOLO(run.onnx), iou=DEFAULT_IOU, verbose=False)
+    theirs = partial(YOLO(run.onnx), iou=YOLO_IOU, verbose=False)
     pairs = [(ours(frame), theirs(frame)[0].boxes.data.numpy()) for frame in frames]
     record(f"{size} px: detections", sum(len(own) for own, _ in pairs), at_least=10)
     record("  frames where their number differs", sum(len(own) != len(other) for own, other in pairs), at_most=0)

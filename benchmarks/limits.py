@@ -59,7 +59,7 @@ class Detr(nn.Module):
 
 
 def detr_options():
-    return {"imgsz": 320, "data": DATA / "coco" / "images", "val_images": 48, **_IMAGENET}
+    return {"imgsz": 320, "data": DATA / "coco" / "images", "val_images": 48, "task": "tensors", **_IMAGENET}
 
 
 def _with_argmax(path):
@@ -86,12 +86,14 @@ def _healthy_exports():
     torch.save(timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict(), WORK / "resnet18.pth")
     pose = YOLO(shutil.copyfile(MODELS / "yolo11n-pose.pt", WORK / "yolo11n-pose.pt"))
     photos = {"data": DATA / "coco" / "images"}
-    streets = photos | {"bgr": True, "mean": (0.284, 0.325, 0.287), "std": (45.3, 46.2, 44.9), "val_images": 32}
+    # With no labels, nothing says that these models' predictions are healthy, so they set only the limits on numbers.
+    undecoded = photos | {"task": "tensors"}
+    streets = undecoded | {"bgr": True, "mean": (0.284, 0.325, 0.287), "std": (45.3, 46.2, 44.9), "val_images": 32}
     others = {
         "the demo": (DEMO, {}),
         "YOLO11n-pose": (pose, {"imgsz": 320, "data": DATA / "coco-pose"}),
         "ResNet-18": (WORK / "resnet18.pth", photos | {"arch": "timm:resnet18.a1_in1k"}),
-        "Ultra-Light": (MODELS / "ultraface_rfb320.onnx", photos | {"mean": 0.498, "std": 0.502}),
+        "Ultra-Light": (MODELS / "ultraface_rfb320.onnx", undecoded | {"mean": 0.498, "std": 0.502}),
         "ESPNet": (MODELS / "espnet.onnx", streets),
         "ESPNet with argmax": (_with_argmax(MODELS / "espnet.onnx"), streets),
     }

@@ -10,15 +10,18 @@ from deploykit.core.choices import Precision, TaskName
 from deploykit.core.parallel import ordered_map
 from deploykit.core.plan import Plan
 from deploykit.core.timing import seconds_taken, take_turns
+from deploykit.data.batches import PlacedImage
+from deploykit.data.objects import LabelledObject
+from deploykit.data.preprocess import Rectangle
 from deploykit.gate import agreement
-from deploykit.gate.accuracy import Scores
+from deploykit.gate.accuracy import LabelScores
 from deploykit.gate.policy import Policy
 from deploykit.onnxkit import files
 from deploykit.onnxkit.session import OrtRuntime, Session, session_options
 from deploykit.onnxkit.simulation import precision_of
 from deploykit.targets import runtimes
 from deploykit.targets.registry import TARGETS
-from deploykit.tasks.mean_ap import MeanAp
+from deploykit.tasks.objects import TrueObjects
 from deploykit.tasks.registry import task_for
 
 RUNS, _SECONDS_EACH, _FEWEST_CALLS = 5, 0.2, 6
@@ -54,6 +57,16 @@ class Quality:
     within_budget: bool
 
 
+def scoreboard_of(metric, decoded, labels):
+    return metric.scoreboard([metric.tally(*image) for image in zip(decoded, labels, strict=True)])
+
+
+def _as_labels(found):
+    """Lets one model's detections stand as the truth for another."""
+    objects = [LabelledObject(label, box) for label, box in zip(found.classes, found.corners, strict=True)]
+    return TrueObjects(objects, PlacedImage("", (1, 1), Rectangle(0, 0, 1, 1)))
+
+
 class Judge:
     def __init__(self, traced, bundle, images):
         self.task = task_for(bundle.manifest.signature, bundle.manifest.conf)
@@ -67,13 +80,17 @@ class Judge:
         task, name = self.task, self.task.signature.outputs[0].name
         decoded = list(ordered_map(lambda values: task.decode({name: run(values)}, 0), self.inputs))
         policy, score = Policy(Precision.INT8), None
-        readings = agreement.readings(task.agreement(self._reference, decoded), task, policy)
+        readings = agreement.readings(
+            task.agreement(list(map(task.difference, self._reference, decoded))), task, policy
+        )
         error = 100 * readings[0].value
         if task.signature.task == TaskName.DETECT:
-            truth = [rows[rows[:, 4] >= task.conf][:, [5, 0, 1, 2, 3]] for rows in self._reference]
-            error = 100 - MeanAp(decoded, truth)(np.ones(len(truth)))
+            truth = [_as_labels(found.confident(task.conf)) for found in self._reference]
+            error = 100 - scoreboard_of(task.metrics[0], decoded, truth).score(np.ones(len(truth)))
         if self._labels:
-            scores = Scores(task, policy, self._reference, decoded, self._labels)
+            metric = task.metrics[0]
+            boards = (scoreboard_of(metric, side, self._labels) for side in (self._reference, decoded))
+            scores = LabelScores(metric, *boards, len(decoded), task, policy)
             readings, score = list(scores.readings()), scores.accuracy.exported
         return Quality(error, score, all(each.value <= each.limit for each in readings))
 

@@ -31,6 +31,7 @@ from deploykit.targets.registry import TARGETS
 from deploykit.tasks import registry
 from deploykit.tasks.base import Task
 from deploykit.tasks.layouts import Layout
+from deploykit.tasks.metrics import MeanOverImages, Metric
 
 CLASSIFIER = {"task": "classify", "mean": 0.5}
 
@@ -122,12 +123,22 @@ def scale_first_kernel(model, factor):
     kernel.const_value = ir.tensor(kernel.const_value.numpy() * np.float32(factor), name=kernel.name)
 
 
+class MeanAbsoluteError(Metric):
+    name = "MAE"
+    lower_is_better = True
+
+    def tally(self, decoded, label):
+        return 100 * abs(decoded - label)
+
+    def scoreboard(self, tallies):
+        return MeanOverImages(tallies)
+
+
 class Brightness(Task):
     """Regression of one number, whose label lies in a text file beside each image."""
 
     task_names = ("brightness",)
-    metric = "MAE"
-    metric_sign = -1
+    metrics = (MeanAbsoluteError(),)
 
     @classmethod
     def layout_of(cls, outputs, hints):
@@ -135,14 +146,10 @@ class Brightness(Task):
         return Layout("brightness", (Part(name="level", output=name),)) if values[0].size == 1 and not others else None
 
     def label_reader(self, dataset):
-        return lambda file, _: np.array(float(Path(file).with_suffix(".level").read_text()))
+        return lambda image: float(Path(image.item).with_suffix(".level").read_text())
 
     def decode(self, outputs, row):
-        return self.signature.part("level").of(outputs)[row].ravel()
-
-    def scorer(self, decoded, labels):
-        errors = np.abs(np.ravel(decoded) - np.ravel(labels))
-        return lambda weights: 100 * float(np.average(errors, weights=weights))
+        return self.signature.part("level").of(outputs)[row].item()
 
 
 class TestATaskWithLabels:

@@ -9,15 +9,14 @@ import torch
 from conftest import DEMO_DATA
 
 import deploykit
-from deploykit.core.signature import Preprocessing, TensorSpec
+from deploykit.core.signature import YOLO_IOU, Preprocessing, TensorSpec
 from deploykit.data.preprocess import to_input
 from deploykit.data.probes import probe
-from deploykit.tasks.options import DEFAULT_IOU
 
 IMAGES = sorted((DEMO_DATA / "images" / "val").iterdir())[:8]
 FRAME = cv2.resize(cv2.imread(str(IMAGES[0])), (320, 240))
 # Ultralytics' defaults for the IoU and the masks' size differ between its releases.
-PREDICT_OPTIONS = {"iou": DEFAULT_IOU, "retina_masks": False, "verbose": False}
+PREDICT_OPTIONS = {"iou": YOLO_IOU, "retina_masks": False, "verbose": False}
 
 
 @pytest.fixture(scope="module")

@@ -85,13 +85,12 @@ MEASURED = {
     "int8.values_changed": Measured(3, "The share of an argmax's answers that change"),
     "clearly_lost": Measured(
         6,
-        "The share of detections with nothing near `--conf` on the other side. Regions of a class have this limit too",
+        "The share of detections with nothing near `--conf` on the other side",
     ),
     "score_shift": Measured(2, "The shift in the scores of matched detections"),
     "box_mismatch": Measured(1.5, "One less the mean IoU of matched boxes"),
     "keypoint_drift": Measured(1.5, "The mean drift of keypoints, as a share of the box's diagonal"),
     "worst_keypoint_drift": Measured(2, "The same for the worst keypoint of any class"),
-    "pixels_changed": Measured(1.5, "The share of pixels whose class changes"),
     "top1_changed": Measured(1.5, "The share of top-1 answers that change"),
     "probability_moved": Measured(1.5, "The share of the probability that moves to other classes"),
     "mean_drift": Measured(2, "The mean drift of landmarks, as a share of the inter-ocular distance"),
@@ -104,12 +103,13 @@ MEASURED = {
 }
 # FP32's limit on changed answers is this share of FP16's. Set by judgement, since a tie in FP32 is too rare to measure.
 FP32_SHARE_OF_FP16_CHANGES = 0.1
-# These are set by judgement, and no trained model has been measured against them. The worst class gets twice the limit.
+# These are set by judgement, and not measured on real labelled images. The worst class gets twice the limit.
 _UNMEASURED = {
     "mask_mismatch": 0.12,  # The masks' mean IoU must be 0.88.
     "worst_mask_mismatch": 0.24,
     "angle_mismatch": 0.05,  # This is 4.5 degrees.
     "worst_angle_mismatch": 0.1,
+    "pixels_changed": 0.04,
 }
 _MEASUREMENTS = json.loads(files(__package__).joinpath("measured.json").read_bytes())
 LIMITS: dict[str, float] = _UNMEASURED | {name: entry["limit"] for name, entry in _MEASUREMENTS.items()}

@@ -13,6 +13,8 @@ _BLACK = (0, 0, 0)
 _TINT = 0.4  # A class's colour has this share in each of its pixels.
 _FIRST_HUE = 0.14  # The first class is yellow.
 _HUE_STEP = 0.618  # Steps of the golden ratio keep the hues apart for any number of classes.
+_CLASSES_IN_A_SHADE = 8  # After so many steps the hues nearly repeat, so the next classes get another shade.
+_SHADES = ((0.8, 1), (1, 0.65), (0.35, 1))  # Each is a saturation and a value.
 # Lines and text grow with the image. They have their usual size when its longer side is this many pixels.
 _USUAL_SIDE = 640
 _SMALLEST_ZOOM = 0.6  # Smaller text would be illegible.
@@ -42,7 +44,8 @@ def with_prediction_drawn(image: Array, prediction: Prediction) -> Array:
 
 def _colour_of(label: int) -> list[float]:
     hue = (_FIRST_HUE + label * _HUE_STEP) % 1
-    red, green, blue = colorsys.hsv_to_rgb(hue, 0.8, 1)
+    saturation, value = _SHADES[label // _CLASSES_IN_A_SHADE % len(_SHADES)]
+    red, green, blue = colorsys.hsv_to_rgb(hue, saturation, value)
     return [255 * blue, 255 * green, 255 * red]
 
 

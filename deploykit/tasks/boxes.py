@@ -4,8 +4,6 @@ An argument called `corners` holds x1, y1, x2, y2. One called `boxes` holds the 
 height, and comes with `angles`, in radians, if the boxes are oriented.
 """
 
-from typing import NamedTuple
-
 import cv2
 import numpy as np
 
@@ -46,6 +44,14 @@ def four_corners(boxes: Array, angles: Array) -> Array:
     return np.asarray(centres + (_UNIT_SQUARE * sizes) @ rotations)
 
 
+def polygon_iou(points: Array, other_points: Array) -> float:
+    """Returns the exact IoU of two convex polygons."""
+    origin = points.mean(0)  # Near the origin, FP32 has the most digits to spare.
+    own, other = ((each - origin).astype(np.float32) for each in (points, other_points))
+    intersection, _ = cv2.intersectConvexConvex(own, other)
+    return intersection / (cv2.contourArea(own) + cv2.contourArea(other) - intersection + 1e-9)
+
+
 def to_corners(boxes: Array, angles: Array | None = None) -> Array:
     """Returns x1, y1, x2, y2 of each box. An oriented box gives the upright one around it."""
     if angles is None:
@@ -70,45 +76,30 @@ def non_maximum_suppression(
     is_kept = np.zeros(len(scores), bool)
     for class_index in np.unique(classes):
         of_class = best_first[classes[best_first] == class_index]
-        oriented = np.c_[boxes[of_class], angles[of_class]]
-        iou_with_better = np.triu(probiou(oriented, oriented), 1)
+        iou_with_better = np.triu(_probiou(boxes[of_class], angles[of_class]), 1)
         is_kept[of_class] = ~(iou_with_better > iou).any(0)
     return np.asarray(best_first[is_kept[best_first]])
 
 
-class _Gaussians(NamedTuple):
-    """The mean and the covariance of the points in each of some oriented boxes."""
-
-    x: Array
-    y: Array
-    xx: Array
-    yy: Array
-    xy: Array
-    root_determinants: Array
-
-    @classmethod
-    def of(cls, oriented: Array) -> "_Gaussians":
-        x, y, width, height, angles = np.moveaxis(oriented.astype(float), -1, 0)
-        # A uniform distribution of width w has the variance w² / 12.
-        along, across = ((np.square(side) / 12).clip(1e-6) for side in (width, height))
-        half_sum, half_difference = (along + across) / 2, (along - across) / 2
-        rotated = half_difference * np.cos(2 * angles)
-        xy = half_difference * np.sin(2 * angles)
-        return cls(x, y, half_sum + rotated, half_sum - rotated, xy, np.sqrt(along * across))
-
-
-def probiou(oriented: Array, other_oriented: Array) -> Array:
-    """Returns the ProbIoU (Llerena et al. 2021, arXiv:2106.06072) of every pair. Each row is a box and its angle.
+def _probiou(boxes: Array, angles: Array) -> Array:
+    """Returns the ProbIoU (Llerena et al. 2021, arXiv:2106.06072) of every pair of these boxes.
 
     Each box is taken as the Gaussian with its mean and covariance. ProbIoU is one less their Hellinger distance.
     """
-    own, other = _Gaussians.of(oriented[:, None]), _Gaussians.of(other_oriented)
+    # A uniform distribution of width w has the variance w² / 12.
+    variance_along, variance_across = (np.square(boxes[:, 2:4].T, dtype=float) / 12).clip(1e-6)
+    half_sum = (variance_along + variance_across) / 2
+    half_difference = (variance_along - variance_across) / 2
+    rotated = half_difference * np.cos(2 * angles)
+    covariance = (half_sum + rotated, half_sum - rotated, half_difference * np.sin(2 * angles))
+    root_determinants = np.sqrt(variance_along * variance_across)
+
     # From here on, each array holds a value for every pair, and xx, yy and xy are the pair's mean covariance.
-    xx, yy, xy = (own.xx + other.xx) / 2, (own.yy + other.yy) / 2, (own.xy + other.xy) / 2
-    dx, dy = own.x - other.x, own.y - other.y
+    xx, yy, xy = ((entry[:, None] + entry) / 2 for entry in covariance)
+    dx, dy = (centres[:, None] - centres for centres in boxes[:, :2].T)
     determinant = (xx * yy - xy**2).clip(1e-12)
     centre_term = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / (8 * determinant)
-    shape_factor = np.sqrt(own.root_determinants * other.root_determinants / determinant)
+    shape_factor = np.sqrt(root_determinants[:, None] * root_determinants / determinant)
     bhattacharyya_coefficient = np.exp(-centre_term) * shape_factor
     hellinger_distance = np.sqrt((1 - bhattacharyya_coefficient).clip(0))
     return np.asarray(1 - hellinger_distance)

@@ -9,7 +9,7 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array
 from deploykit.data.batches import PlacedImage
 from deploykit.data.objects import LabelledObject, Size
-from deploykit.tasks.boxes import box_iou, probiou
+from deploykit.tasks.boxes import box_iou, four_corners, polygon_iou
 from deploykit.tasks.candidate_boxes import LOWEST_SCORE, MOST_DETECTIONS
 from deploykit.tasks.keypoints import AREA_SHARE_OF_BOX, default_sigmas, oks
 from deploykit.tasks.masks import coarse_masks
@@ -17,7 +17,7 @@ from deploykit.tasks.mean_ap import THRESHOLDS, Matches, MeanAp, match
 from deploykit.tasks.metrics import Metric
 from deploykit.tasks.objects import FoundObjects, TrueObjects
 
-_FRACTION_BITS = 4  # OpenCV draws polygons to a sixteenth of a pixel with these.
+_POINTS_ON_AN_OUTLINE = 1000  # Ultralytics draws a polygon through this many.
 
 
 class BoxMap(Metric):
@@ -75,7 +75,7 @@ class MaskMap(BoxMap):
         areas = masks.sum(1, keepdims=True)
         unions = np.where(truth.is_crowd[columns], areas, areas + true_masks.sum(1) - intersections)
         overlaps = box_overlaps.copy()
-        overlaps[np.ix_(rows, columns)] = intersections / unions.clip(1)
+        overlaps[np.ix_(rows, columns)] = np.divide(intersections, unions.clip(1), dtype=float)
         return overlaps
 
     def _true_mask(self, label: LabelledObject, image: PlacedImage, size: tuple[int, ...]) -> Array:
@@ -85,9 +85,7 @@ class MaskMap(BoxMap):
         else:
             mask = np.zeros(self._input_size, np.uint8)
             for polygon in label.polygons:
-                centred = image.to_input(polygon) - 0.5  # OpenCV counts from the centre of the first pixel.
-                points = (centred * 2**_FRACTION_BITS).round().astype(np.int32)
-                cv2.fillPoly(mask, [points], 1, shift=_FRACTION_BITS)
+                cv2.fillPoly(mask, [_pixels_along(image.to_input(polygon))], 1)
         return cv2.resize(mask, size[::-1])
 
 
@@ -131,18 +129,26 @@ class RotatedMap(BoxMap):
     part = "angles"
 
     def __init__(self) -> None:
-        self.protocol = "oriented boxes are compared by ProbIoU"
+        self.protocol = "oriented boxes are compared by their exact IoU, as in DOTA"
 
     def _can_score(self, label: LabelledObject) -> bool:
         return bool(label.polygons)
 
     def _overlaps(self, found: FoundObjects, truth: TrueObjects, box_overlaps: Array) -> Array:
-        columns = [index for index, each in enumerate(truth.objects) if self._can_score(each)]
-        rectangles = np.empty((len(columns), 5))
-        for row, index in enumerate(columns):
-            outline = truth.image.to_input(np.concatenate(truth.objects[index].polygons))
-            centre, size, degrees = cv2.minAreaRect(outline.astype(np.float32))
-            rectangles[row] = (*centre, *size, np.radians(degrees))
+        corners = four_corners(found.fields["boxes"], found.fields["angles"][:, 0])
         overlaps = box_overlaps.copy()
-        overlaps[:, columns] = probiou(np.c_[found.fields["boxes"], found.fields["angles"]], rectangles)
+        for column, label in enumerate(truth.objects):
+            if self._can_score(label):
+                outline = truth.image.to_input(np.concatenate(label.polygons))
+                true_corners = cv2.boxPoints(cv2.minAreaRect(outline.astype(np.float32)))
+                for row in np.flatnonzero(box_overlaps[:, column]):
+                    overlaps[row, column] = polygon_iou(corners[row], true_corners)
         return overlaps
+
+
+def _pixels_along(polygon: Array) -> Array:
+    """Returns the pixels that a closed outline passes through."""
+    corners = np.arange(len(polygon) + 1)
+    positions = np.union1d(corners, np.linspace(0, len(polygon), _POINTS_ON_AN_OUTLINE))
+    points = [np.interp(positions, corners, np.append(values, values[0])) for values in polygon.T]
+    return np.floor(np.stack(points, 1)).astype(np.int32)

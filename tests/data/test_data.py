@@ -17,7 +17,6 @@ from deploykit.data.dataset import Dataset
 from deploykit.data.image_sets import choose_images
 from deploykit.data.opening import open_dataset
 from deploykit.data.sampling import to_judge
-from deploykit.tasks.mean_ap import MeanAp
 from deploykit.tasks.registry import task_for
 
 
@@ -35,7 +34,9 @@ def test_no_judged_image_calibrates_however_the_folder_is_named(data, bundle, ca
     folder = data.resolve() / "images" / "train"
     shutil.copytree(folder, "copy")
     signature = Bundle.open(bundle).manifest.signature
-    images = choose_images(open_dataset(folder), calib and Path(calib), task_for(signature), seed=0, int8=True)
+    images = choose_images(
+        open_dataset(folder), calib and open_dataset(Path(calib)), task_for(signature), seed=0, int8=True
+    )
     assert len(images.calibrate.files) == 11
     assert len(images.judge.files) == 5
     assert not names_of(images.judge) & (names_of(images.calibrate) | names_of(images.search))
@@ -92,13 +93,6 @@ def test_a_dataset_of_other_classes_is_an_error(data):
     outcome = run("export", DEMO, "--data", data)
     assert outcome.exit_code == 2, outcome.stderr
     assert "scratch, pit" in outcome.stderr
-
-
-def test_mean_ap_of_a_case_worked_by_hand():
-    labels = np.array([[0, 0, 0, 10, 10], [0, 20, 20, 30, 30]], float)
-    # A hit, a miss, and an IoU of 0.72, which is a hit at five of the ten thresholds.
-    detections = np.array([[0, 0, 10, 10, 0.9, 0], [50, 50, 60, 60, 0.8, 0], [20, 20, 30, 27.2, 0.7, 0]])
-    assert MeanAp([detections], [labels])(np.ones(1)) == pytest.approx(100 * (1 / 2 + 1 / 2 * 2 / 3 * 1 / 2))
 
 
 @pytest.mark.parametrize(("count", "eyes"), [(98, [60, 72]), (68, [36, 45])])

@@ -12,7 +12,7 @@ from PIL import Image
 import deploykit
 from deploykit.data.opening import open_dataset
 from deploykit.data.preprocess import read_image
-from deploykit.data.yolo_labels import read_boxes
+from deploykit.data.yolo_labels import YoloAnnotations
 
 NAMES = "names: [scratch, 'no']"
 FORMS = {
@@ -56,7 +56,7 @@ def test_each_form_of_data_yaml_gives_the_same_dataset(root, form, encoding):
     ]
     assert found == [["images/train/A.JPG", "images/train/b c.png"], ["images/val/划痕.jpeg"]]
     assert dataset.names == ("scratch", "no")
-    assert not dataset.has_boxes
+    assert dataset.annotations is None
     assert not Path("ran").exists()
 
 
@@ -89,10 +89,14 @@ def test_each_form_of_a_label_gives_the_same_box(text):
     np.testing.assert_allclose(read_boxes("a.jpg"), [[1, 0.4, 0.3, 0.6, 0.7]])
 
 
+def read_boxes(image, keypoints=0):
+    return [[each.class_index, *each.box] for each in YoloAnnotations().objects_in(image, (10, 10), keypoints)]
+
+
 def test_keypoints_are_no_polygon_and_no_label_file_is_background():
     Path("a.txt").write_text("1 0.5 0.5 0.2 0.4 0.9 0.9 2")
-    np.testing.assert_allclose(read_boxes("a.jpg", then_keypoints=True), [[1, 0.4, 0.3, 0.6, 0.7]])
-    assert read_boxes("absent.jpg").shape == (0, 5)
+    np.testing.assert_allclose(read_boxes("a.jpg", keypoints=1), [[1, 0.4, 0.3, 0.6, 0.7]])
+    assert read_boxes("absent.jpg") == []
 
 
 @pytest.mark.parametrize("text", ["1 0,5 0,5 0,2 0,4", "1 80 80 32 64", "pit 0.5 0.5 0.2 0.4", "1 0.5 0.5 0.2 0.4 0.9"])

@@ -18,7 +18,7 @@ from torch import nn
 import deploykit
 from deploykit.core.choices import Precision
 from deploykit.core.signature import Part, Signature, TensorSpec
-from deploykit.gate.accuracy import Scores
+from deploykit.gate.accuracy import LabelScores
 from deploykit.gate.policy import Policy
 from deploykit.tasks.registry import task_for
 
@@ -38,7 +38,9 @@ def scores_of(counts, lost, gained=0, **policy):
     wrong_after = position < np.repeat(lost, counts)
     wrong_before = position >= np.repeat(np.subtract(counts, gained), counts)
     before, after = (list(np.eye(classes)[(labels + wrong) % classes]) for wrong in (wrong_before, wrong_after))
-    return Scores(task, Policy(Precision.INT8, **policy), before, after, list(labels))
+    (metric,) = task.metrics
+    boards = (metric.scoreboard(list(map(metric.tally, side, labels))) for side in (before, after))
+    return LabelScores(metric, *boards, len(labels), task, Policy(Precision.INT8, **policy))
 
 
 def failed(scores):
@@ -125,7 +127,7 @@ def test_a_bundle_is_held_to_the_limits_in_its_manifest(few_images):
 
 def test_a_bundle_whose_export_lost_more_than_its_budget_fails_on_its_own(bundle):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    manifest["accuracy"]["exported"] -= 3
+    manifest["scores"][0]["exported"] -= 3
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     assert failed_ids(deploykit.check(bundle)) == {"export.loss"}
 

@@ -20,8 +20,8 @@ from conftest import DEMO, DEMO_DATA, run
 from torch import nn
 
 import deploykit
+from deploykit.core.signature import YOLO_IOU
 from deploykit.targets.registry import TARGETS
-from deploykit.tasks.options import DEFAULT_IOU
 
 IMAGES = sorted((DEMO_DATA / "images" / "val").iterdir())[:4]
 VERDICTS = {"onnxruntime": "verified on ONNX Runtime", "openvino": "verified on OpenVINO", "ncnn": "verified on NCNN"}
@@ -58,7 +58,7 @@ def test_ultralytics_predicts_and_validates_with_it(exported, few_images):
     from ultralytics import YOLO
 
     model = YOLO(exported.folder / LOADED_BY_ULTRALYTICS[exported.target])
-    (predictions,) = model.predict(IMAGES[0], iou=DEFAULT_IOU, verbose=False)
+    (predictions,) = model.predict(IMAGES[0], iou=YOLO_IOU, verbose=False)
     assert model.task == "detect"
     assert predictions.names[2] == "rust"
     np.testing.assert_allclose(predictions.boxes.xyxy, deploykit.load(exported.folder)(IMAGES[0]).boxes, atol=1)
