@@ -134,7 +134,8 @@ class OtherDetector(nn.Module):
         if self.layout == "sigmoid logits":
             return logits, boxes
         if self.layout == "corner and size":
-            return torch.cat([corners[..., :2], sizes], 2).clamp(0, SIZE / 2 + 10), logits.sigmoid()
+            top_left, bottom_right = corners.clamp(0, SIZE).split(2, 2)
+            return torch.cat([top_left, bottom_right - top_left], 2), logits.sigmoid()
         if self.layout == "unsorted rows":
             return torch.cat([corners, scores[..., None], labels[..., None].float()], 2)
         if self.layout == "three outputs":

@@ -10,6 +10,8 @@ from deploykit.tasks.predictions import ClassMap, Prediction
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _BLACK = (0, 0, 0)
+_WHITE = (255, 255, 255)
+_DARK = 200  # A caption is white on a colour whose brightest channel is below this.
 _TINT = 0.4  # A class's colour has this share in each of its pixels.
 _FIRST_HUE = 0.14  # The first class is yellow.
 _HUE_STEP = 0.618  # Steps of the golden ratio keep the hues apart for any number of classes.
@@ -55,4 +57,6 @@ def _draw_caption(picture: Array, text: str, left: int, bottom: int, colour: lis
     left = max(min(left, picture.shape[1] - width), 0)
     baseline = max(bottom - descent, ascent)
     cv2.rectangle(picture, (left, baseline - ascent), (left + width, baseline + descent), colour, cv2.FILLED)
-    cv2.putText(picture, text, (left, baseline), _FONT, font_scale, _BLACK, 1, cv2.LINE_AA)
+    cv2.putText(
+        picture, text, (left, baseline), _FONT, font_scale, _BLACK if max(colour) > _DARK else _WHITE, 1, cv2.LINE_AA
+    )

@@ -105,14 +105,11 @@ class ValueReads(TorchFunctionMode):
         self._dependent = WeakTensorKeyDictionary()
 
     @contextmanager
-    def watching(self, model: nn.Module, inputs: int) -> Iterator[None]:
-        """Records the reads while the model runs within this context.
-
-        Only the first `inputs` arguments count as input. The exporter makes tensors of the others' defaults too.
-        """
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        """Records the reads while the model runs within this context."""
 
         def mark(_: nn.Module, arguments: tuple[Any, ...]) -> None:
-            self._mark(arguments[:inputs], sized_by_values=False)
+            self._mark(arguments, sized_by_values=False)
 
         with model.register_forward_pre_hook(mark, prepend=True), self:
             yield

@@ -41,7 +41,8 @@ def trace(model: nn.Module, hints: Hints, options: SourceOptions) -> Source:
         with ExitStack() as hooks:
             if not outputs.by_switch:
                 hooks.enter_context(_returning(model, outputs.positions))
-            hooks.enter_context(reads.watching(model, len(examples)))
+            hooks.enter_context(reads.watching(model))
+            hooks.enter_context(_with_own_defaults(model, len(examples)))
             content = _to_onnx(model, examples, specs, output_names)
         frozen_branches = [str(line) for line in reads.lines if not only_validates(line, model, examples)]
     traced_model = _read_trace(content)
@@ -71,6 +72,11 @@ def _read_trace(content: bytes) -> ir.Model:
     provenance.stamp(model.graph)
     model.ir_version = files.IR_VERSION
     return model
+
+
+def _with_own_defaults(model: nn.Module, input_count: int) -> RemovableHandle:
+    """Hooks the model so that it gets only its inputs. The exporter would make inputs of its defaults too."""
+    return model.register_forward_pre_hook(lambda _, arguments: arguments[:input_count], prepend=True)
 
 
 def _returning(model: nn.Module, positions: Sequence[int]) -> RemovableHandle:

@@ -4,6 +4,8 @@ Their shapes show which output holds the boxes and which the scores. How those a
 on one input. Where the values do not settle that, a message names the option that does.
 """
 
+import math
+
 import numpy as np
 
 from deploykit.core.choices import Background, BoxFormat, Resize, TaskName
@@ -24,7 +26,7 @@ _NEARLY_ALL = 0.98  # A rule about boxes holds if this share of them obeys it, s
 _MOST = 0.9
 _LARGEST_FRACTION = 2  # If nearly all coordinates are below this, they are fractions of the input.
 _SLACK = 1.02  # A box counts as inside the image if it ends within this share of it.
-_BACKGROUND_ODDS = 10  # On the background, class scores are this many times the objectness, or more.
+_FAINT = 0.1  # A typical cell shows background, so a score for an object stays far below this there.
 
 
 def detector_layout(outputs: Tensors, hints: LayoutHints) -> Layout | None:
@@ -62,27 +64,30 @@ def _cells(name: str, values: Array, hints: LayoutHints) -> Layout | None:
     boxes, scores = values[..., :BOX_NUMBERS], values[..., BOX_NUMBERS:]
     if len(strides) < 2 or not are_probabilities(scores):
         return None
-    reach = boxes[..., :2].max() / min(hints.size)
-    is_in_pixels = reach > 0.5
-    # Offsets from a cell are small, and the logarithms of sizes are as well. Fractions would never be negative.
-    if not is_in_pixels and not hints.box_format and boxes.min() >= 0 and boxes.max() < _LARGEST_FRACTION:
-        return None
-    box_format = hints.box_format or (_box_format(boxes, hints) if is_in_pixels else BoxFormat.GRID)
+    are_positions = _follow_their_cells(boxes, columns=math.ceil(hints.size[1] / strides[0]))
+    box_format = _box_format(boxes, hints) if are_positions else hints.box_format or BoxFormat.GRID
     if box_format is None:
         return None
     has_objectness = _has_objectness(scores, hints, is_likely=box_format is BoxFormat.GRID)
     widths = {"boxes": BOX_NUMBERS, "objectness": int(has_objectness), "scores": scores.shape[2] - has_objectness}
     is_yolox = has_objectness and scores[..., 0].min() < 1  # YOLOv6 has an objectness too, which is always 1.
+    is_like_yolov5 = has_objectness and box_format is BoxFormat.CXCYWH and not hints.box_format
     return Layout(
         TaskName.DETECT,
         parts_along(name, _FIELD_AXIS, widths),
         widths["scores"],
         stride=strides[-1],
-        head=Head(box_format=box_format, strides=strides),
+        head=None if is_like_yolov5 else Head(box_format=box_format, strides=strides),
         preprocessing=_YOLOX_INPUT if is_yolox else LETTERBOXED,
-        # Any head that ends in a Sigmoid could pass for offsets, unless it sees next to nothing on most of its cells.
-        is_certain=is_in_pixels or bool(np.median(scores[..., 0]) < 1 / _BACKGROUND_ODDS),
+        # Many a head could pass for offsets, unless it leaves 0 to 1 there and sees nothing on most of its cells.
+        is_certain=are_positions or (not are_probabilities(boxes) and bool(np.median(scores[..., 0]) < _FAINT)),
     )
+
+
+def _follow_their_cells(boxes: Array, columns: int) -> bool:
+    """Returns whether the boxes move across the image along the first row of cells, as offsets from a cell do not."""
+    left_to_right = boxes[0, :columns, :2].max(1)
+    return bool(left_to_right[-1] > 2 * abs(left_to_right[0]) and np.mean(np.diff(left_to_right) > 0) > 0.5)
 
 
 def _has_objectness(scores: Array, hints: LayoutHints, *, is_likely: bool) -> bool:
@@ -91,9 +96,9 @@ def _has_objectness(scores: Array, hints: LayoutHints, *, is_likely: bool) -> bo
     if count == 1 or hints.named_classes in (count, count - 1):
         return count > 1 and hints.named_classes == count - 1
     first, best_other = np.median(scores[..., 0]), np.median(scores[..., 1:].max(2))
-    if is_likely or scores[..., 0].min() == 1 or best_other > max(_BACKGROUND_ODDS * first, 1 / _BACKGROUND_ODDS):
+    if is_likely or scores[..., 0].min() == 1 or (best_other > _FAINT and first < _FAINT**2):
         return True
-    if max(first, best_other) < 1 / _BACKGROUND_ODDS**2:
+    if max(first, best_other) < _FAINT**2:
         return False
     raise AmbiguousLayoutError(
         f"The model may be a detector with {count} classes, or with an objectness and {count - 1}.",
@@ -186,7 +191,7 @@ def _resemblance_to_boxes(values: Array) -> float:
 def _box_format(boxes: Array, hints: LayoutHints) -> BoxFormat | None:
     """Returns how these boxes are written, or None if they are none, as offsets from unknown anchors are not."""
     if hints.box_format:
-        return hints.box_format if hints.box_format is not BoxFormat.GRID else None
+        return None if hints.box_format is BoxFormat.GRID else hints.box_format
     boxes = boxes[boxes.any(2)]  # Rows of zeros only fill up the output.
     first_pair, second_pair = boxes[:, :2], boxes[:, 2:]
     if len(boxes) and np.mean((second_pair >= 0).all(1)) < _NEARLY_ALL:

@@ -17,7 +17,7 @@ from deploykit.tasks.mean_ap import THRESHOLDS, Matches, MeanAp, match
 from deploykit.tasks.metrics import Metric
 from deploykit.tasks.objects import FoundObjects, TrueObjects
 
-_POINTS_ON_AN_OUTLINE = 1000  # Ultralytics draws a polygon through this many.
+_POINTS_ON_AN_OUTLINE = 1000  # Ultralytics draws a polygon through this many, its corners included.
 
 
 class BoxMap(Metric):
@@ -149,6 +149,6 @@ class RotatedMap(BoxMap):
 def _pixels_along(polygon: Array) -> Array:
     """Returns the pixels that a closed outline passes through."""
     corners = np.arange(len(polygon) + 1)
-    positions = np.union1d(corners, np.linspace(0, len(polygon), _POINTS_ON_AN_OUTLINE))
+    positions = np.union1d(corners, np.linspace(0, len(polygon), max(_POINTS_ON_AN_OUTLINE - len(corners), 0)))
     points = [np.interp(positions, corners, np.append(values, values[0])) for values in polygon.T]
     return np.floor(np.stack(points, 1)).astype(np.int32)

@@ -114,11 +114,19 @@ def _dense_head(values: Array, hints: LayoutHints, detail_width: int) -> _Fields
         classes = min(hints.classes or room - detail_width, room)
         objectness_and_scores = values.take(range(BOX_NUMBERS, scores_start + classes), form.field_axis)
         strides = pyramid_strides(values.shape[form.box_axis], hints.size, form.anchor_counts)
+        if form.objectness and _is_anchor_free(values.shape[form.box_axis], hints.size):
+            continue
         has_boxes = _are_in_pixels(values) or hints.box_format
         if classes > 0 and strides and has_boxes and are_probabilities(objectness_and_scores):
             widths = {"boxes": BOX_NUMBERS, "objectness": form.objectness, "scores": classes}
             return _Fields(form.field_axis, widths, classes, strides[-1])
     return None
+
+
+def _is_anchor_free(box_count: int, size: tuple[int, ...]) -> bool:
+    """One box for each cell from stride 8, as YOLOX has, is just as many as four anchors from stride 16."""
+    strides = pyramid_strides(box_count, size, anchor_counts=(1,))
+    return len(strides) > 1 and strides[0] >= 8
 
 
 def _end_to_end_head(values: Array) -> _Fields | None:
