@@ -15,6 +15,7 @@ from ultralytics import YOLO
 
 import deploykit
 from benchmarks.common import DATA, DEMO, DEMO_MODEL, MODELS, NO_SLOWER, ROOT, WORK, command, judge, process, record
+from deploykit.data.image_sets import images_to_check
 from deploykit.data.opening import open_dataset
 
 sys.path.append(str(ROOT / "tests"))
@@ -79,14 +80,16 @@ def _beside_pycocotools():
     file = _coco_as_json()
     result = deploykit.export(MODELS / "yolov5n.onnx", data=file, precision="fp32", output=_HERE / "json_deploy")
     content = json.loads(file.read_text())
+    image_ids = {image["file_name"]: image["id"] for image in content["images"]}
     rows = []
     with deploykit.load(result.folder, provider="cpu") as predictor:
-        for image in content["images"]:
-            feeds, (view,) = predictor.prepare([cv2.imread(image["file_name"])])
-            found = predictor.task.decode(predictor.runtime(feeds), 0)
-            corners = view.to_image(found.corners.reshape(-1, 2, 2)).reshape(-1, 4)
+        for batch in images_to_check(open_dataset(file), predictor.task, seed=0, count="all"):
+            found = predictor.task.decode(predictor.runtime(batch.feeds), 0)
+            item, image_size, (left, top, width, height) = batch.labels[0].image
+            fractions = (found.corners.reshape(-1, 2, 2) - (left, top)) / (width, height)
+            corners = (fractions * image_size[::-1]).reshape(-1, 4)
             sizes = corners[:, 2:] - corners[:, :2]
-            ids = np.full(len(corners), image["id"])
+            ids = np.full(len(corners), image_ids[item])
             rows.append(np.c_[ids, corners[:, :2], sizes, found.scores, 2 * found.classes + 1])
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(file)

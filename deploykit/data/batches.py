@@ -127,7 +127,9 @@ class ImageSet:
                 self.unreadable.add(file)
                 continue
             # Each image is shrunk as soon as it is read, since a batch of camera frames is large.
-            values, (placement,) = to_input([pixels], self.signature.inputs[0], preprocessing)
+            # Ultralytics rounds its size up in training and validation, but not in prediction. On a hundred images
+            # that one pixel can move a score by nearly a point, so each of the two is followed.
+            values, (placement,) = to_input([pixels], self.signature.inputs[0], preprocessing, rounds_up=True)
             yield _PreparedImage(values, PlacedImage(file, pixels.shape[:2], placement))
         if self.unreadable.issuperset(self.files):
             raise DeploykitError(

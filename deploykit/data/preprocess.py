@@ -44,7 +44,11 @@ class Canvas:
     A camera's frames all leave the same letterbox border, so the border is painted only when the placement changes.
     """
 
-    def __init__(self, spec: TensorSpec, preprocessing: Preprocessing, batch_size: int) -> None:
+    def __init__(
+        self, spec: TensorSpec, preprocessing: Preprocessing, batch_size: int, *, rounds_up: bool = False
+    ) -> None:
+        """With `rounds_up`, a letterboxed image's shorter side is rounded up, and not to the nearest pixel."""
+        self._rounds_up = rounds_up
         self._preprocessing = preprocessing
         self._size = spec.size
         self._takes_frames = spec.takes_frames
@@ -59,7 +63,7 @@ class Canvas:
         """Resizes and normalizes a BGR image of any size into one row of the batch, and returns where it lies."""
         slot = self.values[row]
         input_height, input_width = self._size
-        placement = _placement(image.shape, self._size, self._preprocessing)
+        placement = _placement(image.shape, self._size, self._preprocessing, self._rounds_up)
         left, top, width, height = placement
         leaves_border = height < input_height or width < input_width
         if leaves_border and placement != self._placements[row]:
@@ -92,9 +96,11 @@ class Canvas:
             plane.fill(LETTERBOX_GREY * gain + offset)
 
 
-def to_input(images: Sequence[Array], spec: TensorSpec, preprocessing: Preprocessing) -> tuple[Array, list[Rectangle]]:
+def to_input(
+    images: Sequence[Array], spec: TensorSpec, preprocessing: Preprocessing, *, rounds_up: bool = False
+) -> tuple[Array, list[Rectangle]]:
     """Returns BGR images as one batch of the model's input, and where each of them lies in it."""
-    canvas = Canvas(spec, preprocessing, len(images))
+    canvas = Canvas(spec, preprocessing, len(images), rounds_up=rounds_up)
     placements = [canvas.write(row, image) for row, image in enumerate(images)]
     return canvas.values.astype(spec.dtype, copy=False), placements
 
@@ -124,7 +130,9 @@ def _resized(image: Array, height: int, width: int, interpolation: Interpolation
     return cv2.resize(image, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
 
 
-def _placement(image_shape: tuple[int, ...], input_size: tuple[int, int], preprocessing: Preprocessing) -> Rectangle:
+def _placement(
+    image_shape: tuple[int, ...], input_size: tuple[int, int], preprocessing: Preprocessing, rounds_up: bool
+) -> Rectangle:
     input_height, input_width = input_size
     resize = preprocessing.resize
     if resize is Resize.STRETCH:
@@ -136,6 +144,9 @@ def _placement(image_shape: tuple[int, ...], input_size: tuple[int, int], prepro
     scale = min(ratios) if resize in (Resize.LETTERBOX, Resize.PAD) else max(ratios) / preprocessing.crop_fraction
     height = max(round(image_height * scale), 1)
     width = max(round(image_width * scale), 1)
+    if rounds_up and resize is Resize.LETTERBOX:
+        height = min(math.ceil(image_height * scale), input_height)
+        width = min(math.ceil(image_width * scale), input_width)
     if resize is Resize.PAD:
         return Rectangle(0, 0, width, height)
     return Rectangle((input_width - width) // 2, (input_height - height) // 2, width, height)
