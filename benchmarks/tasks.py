@@ -6,6 +6,7 @@ import json
 import shutil
 import statistics
 import sys
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -14,9 +15,23 @@ from pycocotools.cocoeval import COCOeval
 from ultralytics import YOLO
 
 import deploykit
-from benchmarks.common import DATA, DEMO, DEMO_MODEL, MODELS, NO_SLOWER, ROOT, WORK, command, judge, process, record
+from benchmarks.common import (
+    DATA,
+    DEMO_MODEL,
+    MODELS,
+    NO_SLOWER,
+    ROOT,
+    WORK,
+    YOLO11,
+    command,
+    judge,
+    process,
+    record,
+)
+from deploykit.bundle.reading import Bundle
 from deploykit.data.image_sets import images_to_check
 from deploykit.data.opening import open_dataset
+from deploykit.data.yolo_labels import label_file
 
 sys.path.append(str(ROOT / "tests"))
 import shapes
@@ -27,7 +42,11 @@ _POSE_OPTIONS = {"imgsz": 320, "data": DATA / "coco-pose"}
 _MOST_DIFFERENCE = 0.3
 _MANY_IMAGES = 5000
 _RUNS = 5
-_VALIDATE = "import sys, ultralytics; ultralytics.YOLO(sys.argv[1]).val(data=sys.argv[2], imgsz=160, plots=False)"
+_VALIDATE = """
+import sys, ultralytics
+model, data, size = sys.argv[1:]
+ultralytics.YOLO(model).val(data=data, imgsz=int(size), plots=False, project=data + ".runs")
+"""
 
 
 def trained(task, architecture):
@@ -45,9 +64,13 @@ def _writable_copy(name):
     return shutil.copytree(DATA / name, _HERE / name, copy_function=shutil.copyfile, dirs_exist_ok=True) / "data.yaml"
 
 
+def _size_of(folder):
+    return Bundle.open(folder).manifest.signature.inputs[0].size[0]
+
+
 def _beside_ultralytics(name, model, data, keys, **options):
     result = deploykit.export(model, data=data, precision="fp32", output=_HERE / f"{name}_deploy", **options)
-    size = json.loads((result.folder / "manifest.json").read_text())["signature"]["inputs"][0]["shape"][-1]
+    size = _size_of(result.folder)
     validated = YOLO(result.folder / "model.onnx").val(
         data=str(data), imgsz=size, plots=False, project=_HERE, workers=0
     )
@@ -115,30 +138,32 @@ def _pose_in_int8():
     record("  refused at --max-drop 2.5", not parity.passed, at_least=1)
 
 
-def _many_images(count):
-    """Returns a dataset in which the demo's `val` images are repeated."""
-    root, demo = _HERE / f"many{count}", DATA / DEMO_MODEL.dataset
-    for kind in ("images", "labels"):
-        files = sorted((demo / kind / "val").iterdir())
-        (root / kind / "val").mkdir(parents=True, exist_ok=True)
-        for number in range(count):
-            file = files[number % len(files)]
-            shutil.copyfile(file, root / kind / "val" / f"{number}{file.suffix}")
-    (root / "data.yaml").write_text((demo / "data.yaml").read_text().replace("images/train", "images/val"))
+def _many_images(model, count):
+    """Returns a dataset in which the model's `val` images are repeated."""
+    root, own = _HERE / f"{model.name}_{count}", model.options["data"]
+    (root / "images" / "val").mkdir(parents=True, exist_ok=True)
+    (root / "labels" / "val").mkdir(parents=True, exist_ok=True)
+    images = open_dataset(own).val
+    for number in range(count):
+        image = Path(images[number % len(images)])
+        shutil.copyfile(image, root / "images" / "val" / f"{number}{image.suffix}")
+        shutil.copyfile(label_file(str(image)), root / "labels" / "val" / f"{number}.txt")
+    (root / "data.yaml").write_text((own / "data.yaml").read_text().replace("images/train", "images/val"))
     return root / "data.yaml"
 
 
-def _scoring_many_images():
+def _scoring_many_images(model):
     """`check` runs and scores two graphs, where the validator runs one."""
-    bundle = deploykit.export(DEMO, target="onnxruntime", output=_HERE / "demo_deploy").folder
-    few, many = _many_images(_MANY_IMAGES // 10), _many_images(_MANY_IMAGES)
+    output = _HERE / f"{model.name}_for_many"
+    bundle = deploykit.export(MODELS / model.file, target="onnxruntime", output=output, **model.options).folder
+    few, many = _many_images(model, _MANY_IMAGES // 10), _many_images(model, _MANY_IMAGES)
     ours, theirs = [], []
     for _ in range(_RUNS):
         ours.append(command("check", bundle, "--data", many, "--val-images", "all"))
-        theirs.append(process("-c", _VALIDATE, bundle / "model.onnx", many))
+        theirs.append(process("-c", _VALIDATE, bundle / "model.onnx", many, _size_of(bundle)))
     assert not any(run.code for run in (*ours, *theirs))
     our_seconds, their_seconds = (statistics.median(run.seconds for run in runs) for runs in (ours, theirs))
-    what = f"{_MANY_IMAGES} images in {our_seconds:.1f} s: speed against Ultralytics' validator"
+    what = f"{model.name}: {_MANY_IMAGES} images in {our_seconds:.0f} s, and the validator in {their_seconds:.0f} s"
     record(what, their_seconds / our_seconds, at_least=NO_SLOWER)
     record("  peak memory of the validator, in GB", theirs[0].gigabytes)
     record("  peak memory, in GB", ours[0].gigabytes)
@@ -153,4 +178,5 @@ def measure():
     _beside_ultralytics("yolo11n-obb", *trained("obb", "yolo11n-obb.yaml"), "B")
     _beside_pycocotools()
     _pose_in_int8()
-    _scoring_many_images()
+    for model in (DEMO_MODEL, YOLO11):
+        _scoring_many_images(model)

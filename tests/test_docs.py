@@ -28,8 +28,12 @@ def test_a_pages_examples_run_in_order(page, bundle, few_images, monkeypatch):
     for folder in ("calibration", "photos"):
         shutil.copytree(few_images / "images/val", folder)
     install(monkeypatch, "10.3.0")
+    monkeypatch.syspath_prepend(Path.cwd())
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for language, text in blocks(page):
+        if file := re.match(r"# (\w+\.py)\n", text):  # The page shows a file for the reader to save.
+            Path(file[1]).write_text(text)
+            continue
         if language == "python":
             exec(text, names := {})
             for name, function in names.items():

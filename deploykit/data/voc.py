@@ -1,6 +1,7 @@
 """Reads labels in Pascal VOC's XML format, as VOC itself, Roboflow, CVAT, Label Studio and LabelImg lay it out."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -62,7 +63,7 @@ def _read(file: Path, class_indices: dict[str, int]) -> AnnotatedImage:
         height, width = (round(_number(root, f"size/{side}", default=0)) for side in ("height", "width"))
         objects = []
         for element in root.findall("object"):
-            name = element.findtext("name", "").strip()
+            name = unicodedata.normalize("NFC", element.findtext("name", "").strip())
             if not name:
                 raise ValueError("an <object> has no <name>")
             objects.append(_object(element, class_indices.setdefault(name, len(class_indices))))

@@ -1,5 +1,6 @@
 """Compares a model's class names with a dataset's."""
 
+import unicodedata
 from collections.abc import Sequence
 
 from deploykit.core.errors import DeploykitError, listing
@@ -76,4 +77,4 @@ def _have_same_classes(dataset: Dataset, signature: Signature) -> bool:
 
 
 def _normalized(names: Sequence[str]) -> list[str]:
-    return [name.strip().casefold() for name in names]
+    return [unicodedata.normalize("NFC", name).strip().casefold() for name in names]

@@ -106,6 +106,13 @@ def test_names_are_also_offered_at_their_ids_for_a_model_that_keeps_the_gaps():
     assert dataset.names_by_id == ("class_0", "oval", "class_2", "bar")
 
 
+def test_a_name_is_one_class_however_its_accents_are_encoded():
+    voc_by_roboflow()
+    for number, file in enumerate(Path("set").glob("*/*.xml")):
+        file.write_text(file.read_text().replace("bar", ("b\u00e4r", "ba\u0308r")[number % 2]), "utf-8")
+    assert open_dataset(Path("set")).names == ("b\u00e4r", "oval")
+
+
 def test_a_difficult_object_counts_neither_way(exported):
     voc_by_roboflow()
     for file in Path("set/valid").glob("*.xml"):

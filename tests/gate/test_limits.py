@@ -48,6 +48,7 @@ MODELS = {
     **{task: lambda task=task: faults.Detailed(task) for task in ("segment", "pose", "obb")},
     "classify": lambda: WellSpread(6, lambda y: 8 * y),
     "landmarks": lambda: WellSpread(196, lambda y: 0.5 + y / 4),
+    "semantic": lambda: WellSpread(4 * 20 * 20, lambda y: y.view(-1, 4, 20, 20)),
     "tensors": lambda: WellSpread(500, lambda y: y),
     "argmax": lambda: WellSpread(2000, lambda y: y.view(-1, 4, 500).argmax(1)),
 }
@@ -57,7 +58,7 @@ MODELS = {
 def observed(name):
     """Returns the task, and the model's outputs on the demo's val images, without their labels."""
     torch.manual_seed(0)
-    task = name if name in ("classify", "landmarks") else None
+    task = name if name in ("classify", "landmarks", "semantic") else None
     options = SourceOptions(imgsz=160, data=DEMO_DATA / "images", mean=(0,), task=task)
     with open_source(MODELS[name](), options) as source:
         loaded = infer_signature(source, options)
@@ -141,6 +142,7 @@ FAULTS = {
     "worst_keypoint_drift": ("pose", changing(np.s_[:, 11], plus=3)),
     "angle_mismatch": ("obb", changing(np.s_[:, 8], plus=0.11)),
     "worst_angle_mismatch": ("obb", one_class_turned),
+    "pixels_changed": ("semantic", changing(np.s_[:, 0], plus=0.15)),
     "top1_changed": ("classify", rolled(every=3)),
     "probability_moved": ("classify", changing(times=0.5)),
     "mean_drift": ("landmarks", changing(plus=0.003)),
