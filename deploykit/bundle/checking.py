@@ -140,8 +140,8 @@ class BundleGate:
         self.float_model = bundle.float_model()
         self._model = bundle.exported_model()
         self._own_metric: OwnMetricJudge | None = None
-        # A --min-score for the user's metric says nothing about the task's, nor the other way round.
-        recorded_min_score = manifest.min_score if bool(options.metric) == bool(manifest.own_metric) else None
+        # A --min-score for one metric says nothing about another. `score_by` restores that of the user's own.
+        recorded_min_score = None if options.metric or manifest.own_metric else manifest.min_score
         self._policy = replace(
             Policy.for_check(manifest.precision, options, recorded),
             max_drop=manifest.max_drop if options.max_drop is None else options.max_drop,
@@ -155,11 +155,18 @@ class BundleGate:
             self._candidate = exported_candidate("model", MODEL_FILE, self._model, _MODEL_DIFFERS, runtime)
 
     def score_by(self, metric: OwnMetric, reference: Runner) -> None:
-        """Makes the user's metric judge. If it judged the export, the bundle remembers which way is better."""
-        at_export = self._bundle.manifest.own_metric
-        if at_export and at_export.metric == metric.name and at_export.lower_is_better:
-            metric = replace(metric, lower_is_better=True)
-        self._own_metric = OwnMetricJudge(metric, reference, self.task, self._policy)
+        """Makes the user's metric judge. If it judged the export, the bundle remembers what was asked of it."""
+        manifest, options = self._bundle.manifest, self._options
+        at_export = manifest.own_metric
+        is_same_metric = at_export is not None and at_export.metric == metric.name
+        if at_export and is_same_metric:
+            metric = replace(metric, lower_is_better=metric.lower_is_better or at_export.lower_is_better)
+            if options.min_score is None:
+                self._policy = replace(self._policy, min_score=manifest.min_score)
+        is_budget_in_its_unit = options.max_drop is not None or (is_same_metric and manifest.max_drop is not None)
+        self._own_metric = OwnMetricJudge(
+            metric, reference, self.task, self._policy, is_budget_in_its_unit=is_budget_in_its_unit
+        )
 
     @cached_property
     def unpruned_model(self) -> ir.Model:

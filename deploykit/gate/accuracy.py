@@ -204,26 +204,29 @@ class _OwnScores(Scores):
 class OwnMetricJudge:
     """Calls the user's metric as seldom as it can: once on the reference, at once, and once on each finished model."""
 
-    def __init__(self, metric: OwnMetric, reference: Runner, task: Task, policy: Policy) -> None:
+    def __init__(
+        self, metric: OwnMetric, reference: Runner, task: Task, policy: Policy, *, is_budget_in_its_unit: bool = True
+    ) -> None:
+        """`is_budget_in_its_unit` is false if the policy's --max-drop was given for another metric."""
         self._metric = metric
         self._task = task
         self._policy = policy
         self._calls = 0
         self._reference = self._measure(reference)
-        self._require_meaningful_budget(self._reference.score)
+        self._require_meaningful_budget(self._reference.score, is_budget_in_its_unit and policy.max_drop is not None)
 
     def _measure(self, model: Runner) -> Measurement:
         self._calls += 1
         return self._metric.measure(model, self._task.signature)
 
-    def _require_meaningful_budget(self, score: float) -> None:
+    def _require_meaningful_budget(self, score: float, was_given: bool) -> None:
         returned = f"Your metric `{self._metric.name}` returned {score:.4g} for the model itself"
         if not math.isfinite(score):
             raise DeploykitError(f"{returned}.", "Make it return a finite score.")
         budget = self._policy.budget(self._task.signature.task)
-        if self._policy.max_drop is None and abs(score) < limits.LEAST_OWN_SCORE_IN_BUDGETS * budget:
+        if not was_given and abs(score) < limits.LEAST_OWN_SCORE_IN_BUDGETS * budget:
             raise DeploykitError(
-                f"{returned}, so the default --max-drop of {budget:g} would let a ruined model pass.",
+                f"{returned}, so the budget of {budget:g} would let a ruined model pass.",
                 "Return points from 0 to 100, or give --max-drop in the metric's own unit.",
             )
 

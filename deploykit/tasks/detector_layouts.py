@@ -53,7 +53,7 @@ def _rows(name: str, values: Array, hints: LayoutHints) -> Layout | None:
     box_format = _box_format(boxes.of(outputs), hints)
     if box_format is None:
         return None
-    head = Head(box_format=box_format, nms_iou=_nms_iou_for_rows(values), reorders=True)
+    head = Head(box_format=box_format, nms_iou=_nms_iou_for_rows(values, hints), reorders=True)
     preprocessing = Preprocessing() if box_format.is_normalized else LETTERBOXED  # Ultralytics' RT-DETR is stretched.
     return Layout(TaskName.DETECT, parts, None, head=head, preprocessing=preprocessing, is_certain=True)
 
@@ -149,7 +149,7 @@ def _separate_outputs(outputs: Tensors, hints: LayoutHints) -> Layout | None:
     if box_format is None:
         return None
     parts = (box_part, Part(name="scores", output=scores_name), Part(name="labels", output=classes_name))
-    head = Head(box_format=box_format, nms_iou=_nms_iou_for_rows(outputs[boxes]), reorders=True)
+    head = Head(box_format=box_format, nms_iou=_nms_iou_for_rows(outputs[boxes], hints), reorders=True)
     return Layout(TaskName.DETECT, parts, None, head=head, is_certain=True)
 
 
@@ -173,8 +173,10 @@ def _has_queries(values: Array, hints: LayoutHints) -> bool:
     return hints.has_attention and values.shape[1] <= _MOST_QUERIES
 
 
-def _nms_iou_for_rows(values: Array) -> float | None:
-    return _SSD_IOU if values.shape[1] > _MOST_QUERIES else None
+def _nms_iou_for_rows(values: Array, hints: LayoutHints) -> float | None:
+    """Rows that the graph has neither picked nor made from queries come from a dense head, and hold duplicates."""
+    is_picked = hints.ranks and values.shape[1] <= _MOST_QUERIES
+    return None if is_picked or _has_queries(values, hints) else _SSD_IOU
 
 
 def _are_class_numbers(values: Array) -> bool:

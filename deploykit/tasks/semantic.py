@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 # These are set by judgement.
 # A full-size map with fewer channels is as likely to be an image, a depth map or a flow field, so it needs a hint.
 _FEWEST_CERTAIN_CLASSES = 5
+_CLEAR_LEAD = 2  # A class stands out if it is this many times as likely as by chance.
 _SMALLEST_REGION = 0.005  # A class counts as present in an image from this share of its pixels.
 _DISTANCE_PIXELS = 128**2  # `distance` looks at about this many pixels, evenly spaced.
 
@@ -57,8 +58,11 @@ class SemanticSegmentation(Task):
             return Layout(TaskName.SEMANTIC, (Part(name="classes", output=name, discrete=True),), classes=None)
         is_softmax = channels > 1 and come_from_softmax(values, 1)
         part = Part(name="probabilities" if is_softmax or name in hints.sigmoids else "logits", output=name)
-        is_decoded_to_full_size = hints.upsamples and values.shape[-2:] == hints.size
-        is_certain = is_decoded_to_full_size and channels >= _FEWEST_CERTAIN_CLASSES and name not in hints.sigmoids
+        is_full_size = hints.upsamples and values.shape[-2:] == hints.size
+        has_many_classes = channels >= _FEWEST_CERTAIN_CLASSES and name not in hints.sigmoids
+        is_certain = (
+            is_full_size and has_many_classes and _has_clear_leaders(values if is_softmax else softmax(values, 1))
+        )
         return Layout(TaskName.SEMANTIC, (part,), classes=max(channels, 2), is_certain=is_certain)
 
     @classmethod
@@ -203,6 +207,11 @@ def _is_scaled(input_size: tuple[int, ...], size: tuple[int, ...]) -> bool:
     """Returns whether a map of this size covers the input at one stride, allowing for sides that were rounded."""
     stride = max(round(input_size[0] / size[0]), 1)
     return min(size) > 1 and all(abs(side / stride - count) <= 1 for side, count in zip(input_size, size, strict=True))
+
+
+def _has_clear_leaders(probabilities: Array) -> bool:
+    """Returns whether one class stands out at most pixels. In a stack of heatmaps, none does."""
+    return bool(np.median(probabilities.max(1)) > _CLEAR_LEAD / probabilities.shape[1])
 
 
 def _label_maps(dataset: Dataset) -> Array | None:

@@ -109,6 +109,14 @@ def test_a_bundle_remembers_that_lower_is_better(backbone):
     assert (checked.passed, checked.parity.accuracy.lower_is_better) == (True, True)
 
 
+def test_what_was_asked_of_one_metric_is_not_asked_of_another(backbone):
+    folder = deploykit.export(Counter(backbone), metric=right_counts, max_drop=2, min_score=80, **FLOAT).folder
+    assert "model.min_score" in {check.id for check in deploykit.check(folder, metric=right_counts).parity.checks}
+    assert deploykit.check(folder, metric=lambda run: right_counts(run) / 2).passed
+    with pytest.raises(deploykit.DeploykitError, match="the budget of 2 would let a ruined model pass"):
+        deploykit.check(folder, metric=lambda run: right_counts(run) / 100)
+
+
 def test_it_judges_an_engine(backbone, monkeypatch):
     folder = deploykit.export(Counter(backbone), imgsz=SIZE).folder
     install(monkeypatch, "10.3.0")

@@ -1,8 +1,9 @@
-from types import ModuleType, SimpleNamespace
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 
 def new_module(name, **attributes):
     """Returns a package with these attributes, which `import` and `find_spec` accept from `sys.modules`."""
     module = ModuleType(name)
-    vars(module).update(attributes, __spec__=SimpleNamespace(name=name, submodule_search_locations=[]))
+    vars(module).update(attributes, __spec__=ModuleSpec(name, None, is_package=True))
     return module

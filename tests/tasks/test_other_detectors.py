@@ -22,8 +22,8 @@ DECODING = {
     "ssd": "--box-format xyxyn, --background first, NMS at IoU 0.45",
     "background last": "--box-format cxcywhn, --background last, NMS at IoU 0.45",
     "sigmoid logits": "--box-format cxcywh, --background none, NMS at IoU 0.45",
-    "unsorted rows": "--box-format xyxy, --background none, no NMS",
-    "three outputs": "--box-format xyxy, --background none, no NMS",
+    "unsorted rows": "--box-format xyxy, --background none, NMS at IoU 0.45",
+    "three outputs": "--box-format xyxy, --background none, NMS at IoU 0.45",
     "transposed": "--box-format cxcywh, --background none, NMS at IoU 0.7",
     "yolox": None,  # It is decoded as YOLOv5 is.
     "raw yolox": "--box-format grid, --background none, NMS at IoU 0.7",
@@ -51,7 +51,7 @@ def test_a_layout_is_recognized_scored_and_predicted(backbone, data, layout):
     assert result.passed
     assert result.notes[0].startswith("Task: detect")
     assert not DECODING[layout] or f"Decoding: {DECODING[layout]}." in result.notes
-    assert result.parity.accuracy.reference > 40
+    assert result.parity.accuracy.reference > 60
     assert_finds_the_shapes(result.folder)
     assert deploykit.check(OtherDetector(backbone, layout), result.folder, data=data, **options).passed
 

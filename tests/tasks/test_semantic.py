@@ -151,5 +151,12 @@ def test_a_map_that_could_be_anything_needs_the_option(backbone):
     assert "The outputs would also fit --task semantic." in result.notes
 
 
+@pytest.mark.parametrize(("gain", "task"), [(1, "tensors"), (100, "semantic")])
+def test_heatmaps_are_told_from_the_scores_of_many_classes(gain, task):
+    model = nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.ReLU(), nn.ConvTranspose2d(8, 17, 4, 4))
+    model[2].weight.data *= gain
+    assert deploykit.inspect(model, imgsz=32).notes[0].startswith(f"Task: {task}")
+
+
 def test_espnet_needs_no_option(assets):
     assert "Task: semantic" in deploykit.inspect(assets / "models/espnet.onnx").notes[0]
