@@ -37,7 +37,7 @@ from deploykit.targets import runtimes
 from deploykit.tasks.registry import task_for
 
 _RUNTIME_DIFFERS = "The bundle was made from another model, or this ONNX Runtime gives other results."
-_MODEL_DIFFERS = "The bundle no longer gives what it gave at its export, or these images are harder. Export it again."
+_MODEL_DIFFERS = "The bundle no longer gives what it gave at its export, or this test is harder. Export it again."
 _ENGINE_DIFFERS = "If `deploykit check BUNDLE` passes, the builder is at fault: export with a higher --precision."
 
 

@@ -156,5 +156,5 @@ def _result(loaded: LoadedModel, job: Job, outcome: Outcome, folder: Path) -> Ex
         parity=parity,
         plans_judged=outcome.attempts,
         notes=(*loaded.input_notes, *loaded.image_notes, *state.notes, *notes_on_reading(job.images)),
-        next_step=job.target.next_step(folder) if parity.passed else "",
+        next_step=job.target.next_step(folder, job.task.signature) if parity.passed else "",
     )

@@ -73,7 +73,10 @@ def matched(arrays: Tensors, inputs: Sequence[str]) -> Tensors:
         return dict(zip(inputs, arrays.values(), strict=False))
     if len(without_labels(arrays)) == len(inputs) == 1:
         return dict(zip(inputs, without_labels(arrays).values(), strict=True))
-    raise DeploykitError(f"The model reads {listing(inputs)}, but the samples are {listing(arrays)}.", _HOW_TO_SAVE)
+    raise DeploykitError(
+        f"The model reads {listing(inputs)}, but the samples are {listing(arrays)}.",
+        "Give an array for each input, under that input's name.",
+    )
 
 
 def labels_among(arrays: Tensors) -> Array | None:

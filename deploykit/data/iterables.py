@@ -78,7 +78,8 @@ def _samples(source: Any, description: str) -> Iterator[Tensors]:
         arrays = _arrays_in(item, add_batch_axis=gives_single_samples)
         if not arrays:
             raise DeploykitError(
-                f"{description.capitalize()} yields a {type(item).__name__} with no array.", _HOW_TO_YIELD
+                f"{description.capitalize()} yields a {type(item).__name__} that does not start with an array.",
+                _HOW_TO_YIELD,
             )
         for row in range(len(next(iter(arrays.values())))):
             yield {name: np.asarray(values[row]) for name, values in arrays.items()}

@@ -200,9 +200,18 @@ class _OwnScores(Scores):
         protocol = "the function that --metric names, on its own data"
         return Accuracy(**self.pair.model_dump(), protocol=protocol, max_drop=self._budget, calls=self._calls)
 
+    def readings(self) -> Iterator[Reading]:
+        yield from super().readings()
+        # An export is never much better than its model, so such a gain is a loss that is read the wrong way round.
+        pair = self.pair
+        limit = max(limits.MOST_GAIN_IN_BUDGETS * self._budget, limits.MOST_GAIN_SHARE * abs(pair.reference))
+        remedy = "If a higher score is better, drop" if pair.lower_is_better else "If a lower score is better, give"
+        name = f"the gain of {pair.metric}"
+        yield Reading("gain", name, max(-pair.loss, 0), limit, pair.images, remedy=f"{remedy} --lower-is-better.")
+
 
 class OwnMetricJudge:
-    """Calls the user's metric as seldom as it can: once on the reference, at once, and once on each finished model."""
+    """Calls the user's metric as seldom as it can: on the reference, at once, and on each finished model."""
 
     def __init__(
         self, metric: OwnMetric, reference: Runner, task: Task, policy: Policy, *, is_budget_in_its_unit: bool = True
@@ -233,6 +242,13 @@ class OwnMetricJudge:
     def scores_of(self, candidate: Runner) -> Scores:
         metric, reference = self._metric, self._reference
         exported = self._measure(candidate)
+        if exported.score == reference.score:  # A healthy model can tie, and so can any model that is never looked at.
+            self._calls += 1
+            if not metric.reads_the_outputs(exported.score, candidate, self._task.signature):
+                raise DeploykitError(
+                    f"Your metric `{metric.name}` returns {exported.score:.4g} even when every output is zero.",
+                    "Compute the score from what `run` returns, and not from your own copy of the model.",
+                )
         pair = ScorePair(
             metric=metric.name,
             lower_is_better=metric.lower_is_better,

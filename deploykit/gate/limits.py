@@ -50,6 +50,9 @@ NEAR_ZERO_SCORE = 2.0
 # With no --max-drop, the user's own metric must score at least this many default budgets, or it is probably not in
 # points. Set by judgement: a smaller score could lose a fifth of itself and pass.
 LEAST_OWN_SCORE_IN_BUDGETS = 5
+# That score may improve by the larger of these. Both are set by judgement, since distillation can bring a small gain.
+MOST_GAIN_IN_BUDGETS = 5
+MOST_GAIN_SHARE = 0.1
 
 # ONNX Runtime's Sigmoid is off by up to 1.4e-7 near zero, and this is the next power of two.
 SIGMOID_ERROR = 2.0**-22

@@ -1,6 +1,7 @@
 """Loads and calls the function that `--metric` names. It takes `run`, feeds it its own data, and returns a score."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deploykit.core.errors import DeploykitError, counted, raised_in
-from deploykit.core.record import Array
+from deploykit.core.record import Array, Tensors
 from deploykit.core.runtime import Runner
 from deploykit.core.signature import Signature, TensorSpec
 from deploykit.data.iterables import as_array
 from deploykit.gate.options import MetricFile, MetricFunction, MetricOptions
 
-_NOT_OURS = "The error comes from your code. Correct it there."
+_NOT_OURS = "The error comes from your code. `run` takes the inputs by position, and returns a list of numpy arrays."
 
 
 class Measurement(NamedTuple):
@@ -73,19 +74,37 @@ class OwnMetric:
             )
         return Measurement(float(score.item()), run.samples)
 
+    def reads_the_outputs(self, score: float, model: Runner, signature: Signature) -> bool:
+        """Returns whether the function gives anything but `score` when all of a model's outputs are made zero."""
+
+        def zeros(feeds: Tensors) -> Tensors:
+            return {name: np.zeros_like(values) for name, values in model(feeds).items()}
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return self.measure(zeros, signature).score != score
+        except DeploykitError:
+            return True  # It has stumbled over the zeros, so it does look at them.
+
 
 @contextmanager
 def _as_a_script(module: ModuleType) -> Iterator[None]:
     """Lets a file import its neighbours, and lets a DataLoader's workers find its classes."""
     name, earlier_path = module.__name__, list(sys.path)
     sys.path.insert(0, str(Path(str(module.__file__)).parent))
-    is_registered = sys.modules.setdefault(name, module) is module
+    earlier = sys.modules.get(name, module)
+    # The caller may have imported this very file. Any other module of its name stays where it is.
+    if Path(getattr(earlier, "__file__", None) or "").resolve() == Path(str(module.__file__)):
+        sys.modules[name] = module
     try:
         yield
     finally:
         sys.path[:] = earlier_path
-        if is_registered:
-            del sys.modules[name]
+        if earlier is module:
+            sys.modules.pop(name, None)
+        else:
+            sys.modules[name] = earlier
 
 
 @contextmanager
@@ -143,8 +162,8 @@ def _require_fit(arrays: Sequence[Array], specs: Sequence[TensorSpec]) -> None:
         has_shape = all(
             array.shape[axis] == spec.shape[axis] or axis in spec.dynamic_axes for axis in range(1, array.ndim)
         )
-        # Floats that were cast to integers, as to the bytes of --raw-input, would be ruined for both models alike.
-        return has_shape and array.dtype.kind in ("biuf" if spec.dtype.startswith("float") else "biu")
+        # A cast between bytes and floats would ruin the input for both models alike, and so hide any loss.
+        return has_shape and array.dtype.kind in ("bf" if spec.dtype.startswith("float") else "biu")
 
     if len(arrays) != len(specs) or not all(map(fits, arrays, specs)):
         given = ", ".join(f"{array.dtype} {list(array.shape)}" for array in arrays) or "nothing"

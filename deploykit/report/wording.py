@@ -200,9 +200,10 @@ def failure(check: Check) -> str:
 
 
 def decimals_for(accuracy: Accuracy) -> int:
-    """Returns the number of decimals that shows a fifth of the budget, and at least one."""
+    """Returns the number of decimals that shows a fifth of the budget, and three digits of a small score."""
     budget = accuracy.max_drop or 1 / _STEPS_IN_A_BUDGET
-    return max(math.ceil(math.log10(_STEPS_IN_A_BUDGET / min(budget, 1))), 1)
+    scale = min(budget, abs(accuracy.reference) / 10 or 1, 1) if accuracy.is_own_metric else min(budget, 1)
+    return math.ceil(math.log10(_STEPS_IN_A_BUDGET / scale))
 
 
 def _accuracy(accuracy: Accuracy) -> str:

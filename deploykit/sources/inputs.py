@@ -11,7 +11,7 @@ from torch import nn
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Tensors
 from deploykit.core.signature import TensorSpec
-from deploykit.data.arrays import are_positional, without_labels
+from deploykit.data.arrays import are_positional, matched, without_labels
 from deploykit.data.probes import probe
 from deploykit.sources.options import SourceOptions
 from deploykit.sources.running import forward
@@ -87,6 +87,11 @@ def _arrays_for(model: nn.Module, arrays: Tensors, image_name: str) -> Tensors:
     inputs = without_labels(arrays)
     if len(leading) >= max(len(required), 1):
         return {name: arrays[name] for name in leading if name in required or name in inputs}
+    takes_any_number = any(
+        each.kind is each.VAR_POSITIONAL for each in inspect.signature(model.forward).parameters.values()
+    )
+    if len(inputs) > len(parameters) and not takes_any_number:
+        return matched(arrays, required)  # It raises, and lists both sets of names.
     return inputs if len(inputs) >= len(required) else arrays
 
 

@@ -160,7 +160,7 @@ class Target(ABC):
         )
 
     @abstractmethod
-    def next_step(self, folder: Path) -> str:
+    def next_step(self, folder: Path, signature: Signature) -> str:
         """Returns the command that a user runs after the export."""
 
 

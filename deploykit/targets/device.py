@@ -65,7 +65,7 @@ class DeviceTarget(Target):
     def can_build_here(self) -> bool:
         return self.has_device()
 
-    def next_step(self, folder: Path) -> str:
+    def next_step(self, folder: Path, signature: Signature) -> str:
         return f"on the device: deploykit build {quoted(folder)}"
 
     # Building

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from deploykit.core.checks import Check
 from deploykit.core.runtime import Runtime
+from deploykit.core.signature import Signature
 from deploykit.onnxkit.audit import is_int8
 from deploykit.targets.base import ConvertedFiles, Int8Support, Target, quoted
 from deploykit.targets.costs import Roofline
@@ -50,7 +51,9 @@ class HostTarget(Target):
     def load(self, model: ir.Model, converted: ConvertedFiles, threads: int | None) -> Runtime:
         """Loads an exported graph. `converted` is what `convert` made of it."""
 
-    def next_step(self, folder: Path) -> str:
+    def next_step(self, folder: Path, signature: Signature) -> str:
+        if signature.preprocessing is None:  # Nothing says how to feed it images.
+            return f"deploykit bench {quoted(folder)}"
         return f"deploykit predict {quoted(folder)} IMAGES"
 
     def _int8_check(self, model: ir.Model, ran_in_int8: int) -> Check:

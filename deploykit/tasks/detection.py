@@ -60,7 +60,12 @@ class Detection(Task):
 
     @classmethod
     def layout_of(cls, outputs: Tensors, hints: LayoutHints) -> Layout | None:
-        return (yolo_layout(outputs, hints) or detector_layout(outputs, hints)) if hints.size else None
+        if not hints.size:
+            return None
+        as_yolo = yolo_layout(outputs, hints)
+        if as_yolo and as_yolo.task != TaskName.TENSORS:
+            return as_yolo
+        return detector_layout(outputs, hints) or as_yolo
 
     # Decoding
 

@@ -98,9 +98,10 @@ def failing():
     ("source", "cause"),
     [
         ([], "yields no samples"),
-        (["a.jpg"], "with no array"),
+        (["a.jpg"], "does not start with an array"),
         ([SAMPLES, SAMPLES[..., :4]], "differ in shape"),
         (failing(), r"raised KeyError: 'sensor', at .*test_iterables.py"),
+        ([{"clean": SAMPLES, "noisy": SAMPLES}], "reads input, but the samples are clean, noisy"),
         (7, "Give a path, a DataLoader"),
         ([(SAMPLES, LABELS + 1)], "run from 1 to 3"),
     ],

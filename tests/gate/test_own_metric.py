@@ -1,5 +1,6 @@
 """The user's own metric judges a model whose head deploykit does not know."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -63,13 +64,13 @@ def faulty(backbone):
     return deploykit.export(Counter(backbone, bias=-9), output="faulty", **FLOAT).folder / "model.onnx"
 
 
-def test_it_judges_int8_with_one_call_for_each_model(healthy):
+def test_it_judges_int8_with_few_calls(healthy):
     result, calls = healthy
     accuracy = result.parity.accuracy
     assert (result.passed, result.parity.verdict, result.parity.evidence) == (True, "simulated on the CPU", "labels")
     assert (accuracy.metric, accuracy.images) == ("counted", 30)
     assert accuracy.reference > 90
-    assert accuracy.calls == len(calls) == 2
+    assert accuracy.calls == len(calls) == 2 + (accuracy.exported == accuracy.reference)
 
 
 def test_it_fails_what_the_numbers_would_let_through_in_either_direction(backbone, faulty):
@@ -79,6 +80,8 @@ def test_it_fails_what_the_numbers_would_let_through_in_either_direction(backbon
     as_error = {"metric": count_error, "lower_is_better": True, "max_drop": 0.1, **loose}
     assert failed_ids(deploykit.check(Counter(backbone), faulty, **as_error)) == {"model.loss"}
     assert deploykit.check(Counter(backbone, bias=-9), faulty, **as_error).passed
+    wrong_way = as_error | {"lower_is_better": False}
+    assert failed_ids(deploykit.check(Counter(backbone), faulty, **wrong_way)) == {"model.gain"}
 
 
 def test_a_refused_plan_is_followed_by_a_safer_one(backbone):
@@ -121,7 +124,7 @@ def test_it_judges_an_engine(backbone, monkeypatch):
     folder = deploykit.export(Counter(backbone), imgsz=SIZE).folder
     install(monkeypatch, "10.3.0")
     built = deploykit.build(folder, metric=right_counts)
-    assert (built.verdict, built.parity.accuracy.calls) == ("verified on the device", 2)
+    assert (built.verdict, built.parity.accuracy.metric) == ("verified on the device", "right_counts")
     scores = iter([90, 80])
     assert not deploykit.build(folder, metric=lambda run: run(IMAGES) and next(scores)).passed
 
@@ -153,12 +156,12 @@ def test_run_gives_each_sample_its_own_outputs_whatever_the_batch(backbone):
 
     def record(run):
         seen.append(run(torch.from_numpy(IMAGES[:7]).double())[1])
-        return 50
+        return 50 + seen[-1].any()
 
     deploykit.export(Counter(backbone), metric=record, batch=3, **FLOAT)
     with torch.no_grad():
         wanted = Counter(backbone)(torch.from_numpy(IMAGES[:7]))[1]
-    np.testing.assert_allclose(seen, [wanted, wanted], atol=1e-3)
+    np.testing.assert_allclose(seen[:2], [wanted, wanted], atol=1e-3)
 
 
 def used_up():
@@ -170,6 +173,8 @@ def used_up():
     ("metric", "cause"),
     [
         (lambda run: 80, "never ran the model"),
+        (lambda run: run(IMAGES) and 80, "even when every output is zero"),
+        (lambda run: run(IMAGES.astype(np.uint8)), "with uint8"),
         (used_up(), "never ran the model"),
         (lambda run: right_counts(run) / 100, "would let a ruined model pass"),
         (lambda run: {"mAP": right_counts(run)}, "which is not a number"),
@@ -213,7 +218,18 @@ class TestOnTheCommandLine:
         assert json.loads(outcome.stdout)["parity"]["accuracy"]["metric"] == "score"
         assert not any(b"evaluate" in each or b"secret" in each for each in contents(Path("model_deploy")).values())
         summary = run("check", "model_deploy", "--metric", "own/evaluate.py:score").stdout
-        assert "on 30 samples, by your metric (higher is better; 2 calls)" in summary
+        assert "on 30 samples, by your metric (higher is better; 3 calls)" in summary
+
+    def test_its_classes_can_be_pickled_though_the_caller_has_imported_the_file_too(self, model, monkeypatch):
+        Path("own/pickling.py").write_text(
+            "import pickle, evaluate\nclass Frames: pass\n"
+            "def score(run):\n    pickle.dumps(Frames())\n    return evaluate.score(run)\n"
+        )
+        monkeypatch.syspath_prepend("own")
+        own = importlib.import_module("pickling")
+        assert deploykit.check(model.parent, metric="own/pickling.py:score").passed
+        assert sys.modules.pop("pickling") is own
+        del sys.modules["evaluate"]
 
     @pytest.mark.parametrize(
         ("words", "cause"),

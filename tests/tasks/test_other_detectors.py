@@ -107,6 +107,11 @@ def test_offsets_from_unknown_anchors_are_no_boxes():
     assert deploykit.export(Offsets(), **FLOAT).notes[0].startswith("Task: tensors")
 
 
+def test_an_ssd_whose_shape_happens_to_fit_a_yolo_is_still_an_ssd():
+    notes = deploykit.inspect(Offsets(), imgsz=32, box_format="xyxyn", background="first").notes
+    assert notes[0].startswith("Task: detect")
+
+
 class Queries(nn.Module):
     """It ranks its candidates, lets them attend to each other, and returns a dict, as a DETR does."""
 

@@ -148,13 +148,18 @@ class Quantize(PlanningStage):
     def _notes(self, state: State, images: Images) -> Iterator[str]:
         if self.job.quantization.fp16_pconv and not state.rewrites.blocks:
             yield "The model has no PConv, so --fp16-pconv is plain INT8."
+        if not self.job.task.metrics and not self.job.policy.has_own_metric:
+            yield "Nothing scores this model, so only its numbers are compared. --metric would hold it to a budget."
         calibrating = f"{counted(len(images.calibrate.files), 'image')} from {images.calibrate.dataset.location}"
         yield f"Calibrated on {calibrating}, and judged on {counted(len(images.judge.files), 'other')}."
 
     def _remedy(self) -> str:
         config = self.job.quantization
         without = ", without --fp16-pconv and --int8-head" if config.fp16_pconv or config.head_only else ""
-        return f"INT8 does not suit this model. Use --precision {self.job.target.precisions[0]}{without}."
+        remedy = f"INT8 does not suit this model. Use --precision {self.job.target.precisions[0]}{without}."
+        if self.job.policy.has_own_metric:
+            return f"Check that --data is prepared just as your metric's inputs are. If it is, {remedy}"
+        return remedy
 
     def _missed_budget(self) -> Check:
         shares = self.job.target.int8.shares

@@ -204,7 +204,7 @@ class JetPack5(JetPack):
         own_reason = f"{self.name} fails to build INT8 depthwise convolutions" if is_depthwise(conv) else None
         return super().why_not_int8(conv) or own_reason
 
-    def next_step(self, folder: Path) -> str:
+    def next_step(self, folder: Path, signature: Signature) -> str:
         return f"on the device: sh {quoted(folder / TRTEXEC_SCRIPT)}"  # Its Python is too old for deploykit.
 
 
