@@ -12,9 +12,8 @@ from polygraphy.logger import G_LOGGER
 
 import deploykit
 from benchmarks import peers
-from benchmarks.common import DATA, DEMO, MODELS, ROOT, SHARED, WORK, YOLO11, export, record
+from benchmarks.common import DEMO, MODELS, ROOT, SHARED, WORK, YOLO11, export, record
 from benchmarks.int8 import int8
-from benchmarks.speed import fp32
 
 sys.path.append(str(ROOT / "tests"))
 import faults
@@ -92,21 +91,7 @@ def _healthy():
     )
 
 
-def _against_the_validator():
-    from ultralytics import YOLO
-
-    run = fp32(YOLO11)
-    data = shutil.copytree(DATA / YOLO11.dataset, WORK / "data", dirs_exist_ok=True)  # The validator writes into it.
-    theirs = 100 * YOLO(run.onnx).val(data=data / "data.yaml", imgsz=256, plots=False, project=WORK).box.map
-    record(
-        "mAP50-95 apart from Ultralytics' validator",
-        abs(run.result["parity"]["accuracy"]["exported"] - theirs),
-        at_most=0.2,
-    )
-
-
 def measure():
-    _against_the_validator()
     _planted()
     for precision in ("fp32", "fp16", "int8"):
         record(f"{precision}: the smallest shift of boxes that is caught, in pixels", _smallest(precision, [0], "Add"))

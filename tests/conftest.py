@@ -76,8 +76,16 @@ def few_images(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def backbone():
+def backbone(tmp_path_factory):
     """The network that has learned every task on the generated shapes. No test may change it."""
+    import torch
+    from filelock import FileLock
     from shape_models import trained
 
-    return trained()
+    # The processes of one parallel run have their folders side by side, so only the first has to train it.
+    own_folder = tmp_path_factory.getbasetemp()
+    file = (own_folder.parent if "PYTEST_XDIST_WORKER" in os.environ else own_folder) / "backbone.pt"
+    with FileLock(f"{file}.lock"):
+        if not file.exists():
+            torch.save(trained(), file)
+    return torch.load(file, weights_only=False)

@@ -66,6 +66,7 @@ def _targets(scenes):
 
 def trained(steps=400):
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # Threads that share a core with another test spin.
     scenes = list(shapes.scenes(512, seed=0, height=SIZE))
     images, targets = torch.from_numpy(as_input(scenes)), _targets(scenes)
     classes = torch.from_numpy(np.array([scene.classes[2::4, 2::4] for scene in scenes])).long()

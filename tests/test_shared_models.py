@@ -51,6 +51,14 @@ def layer_types(path):
     }
 
 
+def a_few_images(assets, data):
+    """A float graph shows a fault at once, and `make acceptance` scores the whole sets."""
+    Path("images").mkdir()
+    for image in sorted((assets / "data" / (data or "neu-det").partition("/")[0]).rglob("val/**/*.??g"))[::7][:8]:
+        shutil.copyfile(image, f"images/{image.parent.name}{image.name}")
+    return "images"
+
+
 @pytest.mark.parametrize("file", MODELS)
 def test_mixed_int8_and_fp16_pass_and_build(assets, file):
     data, pconvs, options = MODELS[file]
@@ -77,21 +85,18 @@ def test_mixed_int8_and_fp16_pass_and_build(assets, file):
         assert "Int8" not in types[name]
     assert deploykit.build(result.folder, compute_capability="8.6").verdict == "built, not run"
 
-    half = deploykit.export(assets / "models" / file, output="half", **options)
+    half = deploykit.export(assets / "models" / file, output="half", data=a_few_images(assets, data), **options)
     assert (half.precision, half.parity.passed) == ("fp16", True)
     assert deploykit.build("half", compute_capability="8.6").engine_bytes > 1e6
 
 
 @pytest.mark.parametrize("file", [file for file in MODELS if "v13" not in file])
 def test_each_passes_on_the_three_cpu_runtimes(assets, file):
-    """On a few images: an exact graph shows a fault at once, and `make acceptance` scores the whole sets."""
     data, _, options = MODELS[file]
-    Path("images").mkdir()
-    for image in sorted((assets / "data" / (data or "neu-det").partition("/")[0]).rglob("val/**/*.??g"))[::7][:8]:
-        shutil.copyfile(image, f"images/{image.parent.name}{image.name}")
+    images = a_few_images(assets, data)
     for target, runtime in (("onnxruntime", "ONNX Runtime"), ("openvino", "OpenVINO"), ("ncnn", "NCNN")):
         result = deploykit.export(
-            assets / "models" / file, code=assets / "models", target=target, data="images", **options
+            assets / "models" / file, code=assets / "models", target=target, data=images, **options
         )
         assert result.parity.verdict == f"verified on {runtime}"
 

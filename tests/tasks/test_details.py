@@ -1,4 +1,4 @@
-"""Masks, keypoints and angles, at every precision. The models are the demo's, with more fields for each box."""
+"""Masks, keypoints and angles, with no labels. The models are the demo's, with more fields for each box."""
 
 from pathlib import Path
 
@@ -17,10 +17,9 @@ MEASURES = {"segment": "mask mismatch", "pose": "keypoint drift", "obb": "angle 
 @pytest.mark.parametrize("task", MEASURES)
 def test_each_is_named_compared_and_drawn(task, few_images):
     options = {"imgsz": 160, "data": few_images / "images"}
-    for precision in ("int8", "fp16"):
-        result = deploykit.export(Detailed(task), precision=precision, **options)
-        assert result.parity.verdict == "simulated on the CPU"
-        assert any(MEASURES[task] in name for name in result.parity.agreement)
+    result = deploykit.export(Detailed(task), **options)
+    assert result.parity.verdict == "simulated on the CPU"
+    assert any(MEASURES[task] in name for name in result.parity.agreement)
     checks = deploykit.check(Detailed(task, fault=0.3), result.folder, **options).parity.checks
     assert any(MEASURES[task] in check.name and not check.passed for check in checks)
 

@@ -86,16 +86,17 @@ def test_the_int8_search_sees_a_part_that_no_box_shows(backbone, task):
     assert far > 4 * near > 0
 
 
-def test_a_bundle_records_each_part_and_holds_it_to_a_later_budget(backbone):
-    data = shapes.write_yolo("set", "pose")
-    result = deploykit.export(Yolo(backbone, "pose"), data=data, imgsz=SIZE, precision="int8", max_drop=3)
-    assert "keypoint mAP50-95 for each class" in (result.folder / "report.html").read_text()
+@pytest.mark.parametrize("task", PARTS)
+def test_an_int8_bundle_records_each_part_and_holds_it_to_the_budget(backbone, task):
+    data = shapes.write_yolo("set", task)
+    result = deploykit.export(Yolo(backbone, task), data=data, imgsz=SIZE, precision="int8", max_drop=3)
+    assert f"{result.parity.part_accuracy[0].metric} for each class" in (result.folder / "report.html").read_text()
     assert deploykit.check(result.folder).passed
     file = result.folder / "manifest.json"
     manifest = json.loads(file.read_text())
     manifest["scores"][1]["exported"] -= 10
     file.write_text(json.dumps(manifest))
-    assert failed_ids(deploykit.check(result.folder)) == {"export.loss.keypoints"}
+    assert failed_ids(deploykit.check(result.folder)) == {f"export.loss.{PARTS[task][0]}"}
 
 
 @pytest.mark.parametrize("task", PARTS)
