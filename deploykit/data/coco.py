@@ -25,7 +25,7 @@ _PATTERNS = (
     "instances*.json",
 )
 _EXPORT_AGAIN = "Export the labels again, as COCO JSON."
-_LARGEST_ID = 10_000  # Set by judgement. A model has no output for each id up to a larger one.
+_LARGEST_ID = 10_000  # Set by judgement. With a larger id, no model would use the ids as its class numbers.
 
 
 class _Entry(BaseModel):
@@ -150,8 +150,8 @@ def _class_names(content: _File) -> list[str]:
     used_ids = {annotation.category_id for annotation in content.annotations}
     categories = sorted(content.categories, key=lambda category: category.id)
     parents = {each.supercategory for each in categories if each.supercategory != each.name}
-    children = {each.name for each in categories if each.id in used_ids}
-    return [each.name for each in categories if each.id in used_ids or each.name not in parents | children]
+    used_names = {each.name for each in categories if each.id in used_ids}
+    return [each.name for each in categories if each.id in used_ids or each.name not in parents | used_names]
 
 
 def _names_by_id(content: _File) -> tuple[str, ...]:

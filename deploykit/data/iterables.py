@@ -41,7 +41,7 @@ def read_iterable(source: Any) -> Dataset:
             if count == MOST_SAMPLES or sum(file.tell() for file in files.values()) >= _MOST_BYTES:
                 is_cut_short = True
                 break
-            for name in _unlike(first, sample, description):
+            for name in _varying_in_shape(first, sample, description):
                 del files[name], first[name]
             for name, file in files.items():
                 file.write(sample[name].astype(first[name].dtype).tobytes())
@@ -61,7 +61,7 @@ def _mapped(file: IO[bytes], count: int, sample: Array) -> Array:
     return np.memmap(file, sample.dtype, "r", shape=(count, *sample.shape))
 
 
-def _unlike(first: Tensors, sample: Tensors, description: str) -> list[str]:
+def _varying_in_shape(first: Tensors, sample: Tensors, description: str) -> list[str]:
     """Returns the arrays whose shape varies, as a detector's labels do. It raises if that of the first one does."""
     names = [name for name in first if name not in sample or sample[name].shape != first[name].shape]
     leading = next(iter(first))

@@ -86,10 +86,7 @@ MEASURED = {
     "int8.undecoded_rms_error": Measured(1.25, "The relative RMS error, where it is the only evidence"),
     "fp16.values_changed": Measured(3, "The share of an argmax's answers that change. FP32 has a tenth of this limit"),
     "int8.values_changed": Measured(3, "The share of an argmax's answers that change"),
-    "clearly_lost": Measured(
-        6,
-        "The share of detections with nothing near `--conf` on the other side",
-    ),
+    "clearly_lost": Measured(6, "The share of detections with nothing near `--conf` on the other side"),
     "score_shift": Measured(2, "The shift in the scores of matched detections"),
     "box_mismatch": Measured(1.5, "One less the mean IoU of matched boxes"),
     "keypoint_drift": Measured(1.5, "The mean drift of keypoints, as a share of the box's diagonal"),

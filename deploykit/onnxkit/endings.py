@@ -61,7 +61,7 @@ def has_attention(graph: ir.Graph) -> bool:
     return any(reader.op_type in ("MatMul", "Einsum") for node in softmaxes for reader in node.successors())
 
 
-def ranks(graph: ir.Graph) -> bool:
+def has_top_k_or_nms(graph: ir.Graph) -> bool:
     return any(node.op_type in ("TopK", "NonMaxSuppression") for node in graph)
 
 

@@ -28,7 +28,7 @@ Row = tuple[str, str]  # It holds a label and its text.
 
 # Set by judgement. On fewer images than this, the summary warns that a score means little. No check depends on it.
 _FEW_IMAGES = 30
-_STEPS_IN_A_BUDGET = 5
+_STEPS_IN_A_BUDGET = 5  # Scores are shown finely enough to tell this many steps within the budget apart.
 
 
 class Summary(NamedTuple):

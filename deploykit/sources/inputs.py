@@ -77,7 +77,8 @@ def _image_spec(model: nn.Module, hints: Hints, options: SourceOptions, name: st
 def _arrays_for(model: nn.Module, arrays: Tensors, image_name: str) -> Tensors:
     """Returns those of the arrays that the forward reads, in its order and under the names that the inputs get."""
     kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    parameters = [each for each in inspect.signature(model.forward).parameters.values() if each.kind in kinds]
+    declared = inspect.signature(model.forward).parameters.values()
+    parameters = [each for each in declared if each.kind in kinds]
     required = [each.name for each in parameters if each.default is each.empty]
     if are_positional(arrays):  # Whatever follows the required arguments is labels.
         names = required if len(required) > 1 else [image_name]
@@ -87,9 +88,7 @@ def _arrays_for(model: nn.Module, arrays: Tensors, image_name: str) -> Tensors:
     inputs = without_labels(arrays)
     if len(leading) >= max(len(required), 1):
         return {name: arrays[name] for name in leading if name in required or name in inputs}
-    takes_any_number = any(
-        each.kind is each.VAR_POSITIONAL for each in inspect.signature(model.forward).parameters.values()
-    )
+    takes_any_number = any(each.kind is each.VAR_POSITIONAL for each in declared)
     if len(inputs) > len(parameters) and not takes_any_number:
         return matched(arrays, required)  # It raises, and lists both sets of names.
     return inputs if len(inputs) >= len(required) else arrays

@@ -28,7 +28,7 @@ def tensors_in(output: object) -> Iterator[torch.Tensor]:
 def outputs_in(returned: object) -> list[torch.Tensor]:
     """Returns the tensors that a forward has returned, in order.
 
-    A DETR returns its hidden states and its auxiliary heads beside its predictions, and only those are taken.
+    Of a DETR, only the predictions are taken. It also returns its hidden states and its auxiliary heads.
     """
     if isinstance(returned, Mapping) and "pred_boxes" in returned:
         returned = [returned[name] for name in returned if name == "logits" or str(name).startswith("pred_")]

@@ -110,7 +110,7 @@ def _layout_hints(
         sigmoids=endings.sigmoid_outputs(graph),
         decisions=endings.decided_outputs(graph),
         has_attention=endings.has_attention(graph),
-        ranks=endings.ranks(graph),
+        has_top_k_or_nms=endings.has_top_k_or_nms(graph),
         upsamples=endings.upsamples(graph),
         named_classes=len(options.names or hints.names or (dataset.names if dataset else ())),
         box_format=options.box_format,

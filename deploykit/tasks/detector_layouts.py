@@ -23,9 +23,9 @@ _SSD_IOU = 0.45  # This is the threshold for NMS in SSD (Liu et al. 2016).
 _MOST_QUERIES = 1000  # DINO has 900. A head with more candidates is a dense one, and needs NMS.
 _FEWEST_BOXES = 16  # Fewer boxes do not show how they are written.
 _NEARLY_ALL = 0.98  # A rule about boxes holds if this share of them obeys it, since a weak one may be malformed.
-_MOST = 0.9
+_LARGE_MAJORITY = 0.9  # A rule about boxes is broken if a smaller share of them obeys it.
 _LARGEST_FRACTION = 2  # If nearly all coordinates are below this, they are fractions of the input.
-_SLACK = 1.02  # A box counts as inside the image if it ends within this share of it.
+_FARTHEST_EDGE = 1.02  # A box counts as inside the image if it ends before this multiple of the image's side.
 _FAINT = 0.1  # A typical cell shows background, so a score for an object stays far below this there.
 
 
@@ -79,7 +79,7 @@ def _cells(name: str, values: Array, hints: LayoutHints) -> Layout | None:
         stride=strides[-1],
         head=None if is_like_yolov5 else Head(box_format=box_format, strides=strides),
         preprocessing=_YOLOX_INPUT if is_yolox else LETTERBOXED,
-        # Many a head could pass for offsets, unless it leaves 0 to 1 there and sees nothing on most of its cells.
+        # Offsets are taken on trust only if some lie outside 0 to 1, and most cells score as background.
         is_certain=are_positions or (not are_probabilities(boxes) and bool(np.median(scores[..., 0]) < _FAINT)),
     )
 
@@ -111,7 +111,7 @@ def _queries(name: str, values: Array, hints: LayoutHints) -> Layout | None:
     boxes, scores = parts = parts_along(
         name, _FIELD_AXIS, {"boxes": BOX_NUMBERS, "scores": values.shape[2] - BOX_NUMBERS}
     )
-    # Many a head has this shape, so it takes a transformer's queries or the user's word to read it as a detector's.
+    # Many heads have this shape, so it is read as a detector's only for a transformer, or if the user says so.
     if not _has_queries(values, hints) and hints.likely != TaskName.DETECT:
         return None
     outputs = {name: values}
@@ -162,7 +162,7 @@ def _with_class_scores(parts: tuple[Part, ...], boxes: Array, scores: Array, hin
         box_format=box_format,
         background=background,
         nms_iou=None if _has_queries(boxes, hints) else _SSD_IOU,
-        reorders=hints.ranks,
+        reorders=hints.has_top_k_or_nms,
     )
     classes = scores.shape[2] - (background is not Background.NONE)
     return Layout(TaskName.DETECT, parts, classes, head=head, is_certain=True) if classes else None
@@ -175,7 +175,7 @@ def _has_queries(values: Array, hints: LayoutHints) -> bool:
 
 def _nms_iou_for_rows(values: Array, hints: LayoutHints) -> float | None:
     """Rows that the graph has neither picked nor made from queries come from a dense head, and hold duplicates."""
-    is_picked = hints.ranks and values.shape[1] <= _MOST_QUERIES
+    is_picked = hints.has_top_k_or_nms and values.shape[1] <= _MOST_QUERIES
     return None if is_picked or _has_queries(values, hints) else _SSD_IOU
 
 
@@ -185,7 +185,7 @@ def _are_class_numbers(values: Array) -> bool:
 
 def _resemblance_to_boxes(values: Array) -> float:
     """Boxes are spread over the image, while the scores of the background are all alike, or add up to 1."""
-    if come_from_softmax(values, -1) or np.mean(values < 0) > 1 - _MOST:
+    if come_from_softmax(values, -1) or np.mean(values < 0) > 1 - _LARGE_MAJORITY:
         return 0
     return float(np.median(np.abs(values - np.median(values, 1, keepdims=True))))
 
@@ -205,8 +205,8 @@ def _box_format(boxes: Array, hints: LayoutHints) -> BoxFormat | None:
             return BoxFormat("xyxy" + suffix)
         # A centre and a whole size often add up to more than the image, and a corner and a size hardly ever do.
         image = (1, 1) if suffix else hints.size[::-1]
-        share_inside = np.mean((first_pair + second_pair <= np.multiply(_SLACK, image)).all(1))
-        if share_in_order < _MOST and share_inside < _NEARLY_ALL:
+        share_inside = np.mean((first_pair + second_pair <= np.multiply(_FARTHEST_EDGE, image)).all(1))
+        if share_in_order < _LARGE_MAJORITY and share_inside < _NEARLY_ALL:
             return BoxFormat("cxcywh" + suffix)
     raise AmbiguousLayoutError(
         "The model may be a detector, but its outputs do not show how its boxes are written.",

@@ -76,11 +76,12 @@ def _matched_rows(wanted: Tensors, got: Tensors) -> Pair:
     distances = np.abs(to_corners(wanted["boxes"][rows])[:, None] - to_corners(got["boxes"])).sum(2)
     if "labels" in wanted:
         distances += _CLASS_PENALTY * (wanted["labels"][rows] != got["labels"].T)
-
-    # Rows with a score for each class were not picked by those scores, so even the best may be missing.
-    is_compared = (scores > _CLEAR_LEAD * last_score + LOWEST_SCORE) & ("labels" in wanted)
-    leads_by_more_than_rounding = scores > last_score + _LIKELY_LEAD * rounding_error
-    likely = np.flatnonzero(~is_compared & (leads_by_more_than_rounding | ("labels" not in wanted)))
+        is_compared = scores > _CLEAR_LEAD * last_score + LOWEST_SCORE
+        leads_by_more_than_rounding = scores > last_score + _LIKELY_LEAD * rounding_error
+        likely = np.flatnonzero(~is_compared & leads_by_more_than_rounding)
+    else:  # Rows with a score for each class were not picked by those scores, so even the best may be missing.
+        is_compared = np.zeros(len(rows), bool)
+        likely = np.arange(len(rows))
     closest_first = likely[distances[likely].min(1).argsort(kind="stable")]
     is_compared[closest_first[: len(likely) // 2]] = True
     return rows[is_compared], distances[is_compared].argmin(1)

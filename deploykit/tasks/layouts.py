@@ -37,7 +37,7 @@ class LayoutHints(NamedTuple):
     sigmoids: Collection[str] = ()  # The outputs that come out of a Sigmoid.
     decisions: Collection[str] = ()  # The outputs that come out of an argmax or a comparison.
     has_attention: bool = False
-    ranks: bool = False  # The graph sorts something, or applies NMS.
+    has_top_k_or_nms: bool = False
     upsamples: bool = False
     named_classes: int = 0  # The number of names that the user, the checkpoint or the dataset gives.
     box_format: BoxFormat | None = None  # The user has given these two.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deploykit.core.record import Array
-from deploykit.tasks.metrics import Scoreboard
+from deploykit.tasks.metrics import MeanOverClasses
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)  # Each precision-recall curve is sampled at these.
@@ -29,11 +29,11 @@ def match(overlaps: Array, thresholds: Array, is_ignored: Array, is_crowd: Array
     preference = np.where(is_ignored, 1, 3)  # A label that counts comes before an ignored one, however close that is.
     outcome_of = np.where(is_ignored, EXCUSED, HIT)
     for index in np.flatnonzero(overlaps.max(1, initial=0) >= thresholds[0]):
-        is_available = (overlaps[index] >= thresholds[:, None]) > is_claimed
+        is_available = (overlaps[index] >= thresholds[:, None]) & ~is_claimed
         closest = (is_available * (overlaps[index] + preference)).argmax(1)
         is_matched = is_available[each_threshold, closest]
         outcomes[index] = is_matched * outcome_of[closest]
-        is_claimed[each_threshold, closest] |= is_matched > is_crowd[closest]
+        is_claimed[each_threshold, closest] |= is_matched & ~is_crowd[closest]
     return outcomes
 
 
@@ -82,11 +82,11 @@ class _Ranking(NamedTuple):
         return 100 * total / (len(_RECALLS) * len(hits))
 
 
-class MeanAp(Scoreboard):
+class MeanAp(MeanOverClasses):
     """It ranks the detections only once, so that each bootstrap resample costs only a few cumulative sums."""
 
     def __init__(self, images: Sequence[Matches]) -> None:
-        self._image_count = len(images)
+        super().__init__(len(images))
         joined = Matches(*(np.concatenate(field) for field in zip(*images, strict=True)))
         detection_images = _image_of_each([image.scores for image in images])
         label_images = _image_of_each([image.label_classes for image in images])
@@ -109,16 +109,9 @@ class MeanAp(Scoreboard):
         scores = {label: ranking.average_precision(weights) for label, ranking in self._rankings.items()}
         return {label: score for label, score in scores.items() if score is not None}
 
-    def score(self, weights: Array) -> float:
-        scores = list(self._by_class(weights).values())
-        return float(np.mean(scores)) if scores else 0.0
-
     @property
     def labels_by_class(self) -> Counter[int]:
         return Counter({label: len(ranking.label_images) for label, ranking in self._rankings.items()})
-
-    def scores_by_class(self) -> dict[int, float]:
-        return self._by_class(np.ones(self._image_count, int))
 
 
 def _image_of_each(rows_by_image: Sequence[Array]) -> Array:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deploykit.core.record import Array
-from deploykit.tasks.metrics import Metric, Scoreboard
+from deploykit.tasks.metrics import MeanOverClasses, Metric, Scoreboard
 
 NO_LABEL = -1  # A pixel that has this for its true class is left out.
 
@@ -37,8 +37,9 @@ class MeanIou(Metric):
         return _IouScoreboard(PixelCounts(*np.array(padded, float).swapaxes(0, 1)))
 
 
-class _IouScoreboard(Scoreboard):
+class _IouScoreboard(MeanOverClasses):
     def __init__(self, by_image: PixelCounts) -> None:
+        super().__init__(len(by_image.labelled))
         self._by_image = by_image
 
     def _by_class(self, weights: Array) -> dict[int, float]:
@@ -46,15 +47,8 @@ class _IouScoreboard(Scoreboard):
         unions = labelled + predicted - right
         return {label: 100 * float(right[label] / unions[label]) for label in np.flatnonzero(labelled).tolist()}
 
-    def score(self, weights: Array) -> float:
-        scores = list(self._by_class(weights).values())
-        return float(np.mean(scores)) if scores else 0.0
-
     @property
     def labels_by_class(self) -> Counter[int]:
         """An image that shows a class is one label of it, since its pixels are far from independent."""
         images = np.count_nonzero(self._by_image.labelled, axis=0)
         return Counter({label: int(images[label]) for label in np.flatnonzero(images).tolist()})
-
-    def scores_by_class(self) -> dict[int, float]:
-        return self._by_class(np.ones(len(self._by_image.labelled)))

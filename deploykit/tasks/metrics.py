@@ -53,6 +53,24 @@ class Metric(ABC):
         """Joins the tallies of all the images."""
 
 
+class MeanOverClasses(Scoreboard):
+    """The scoreboard of a metric that scores each class over all the images, and then averages the classes."""
+
+    def __init__(self, image_count: int) -> None:
+        self._image_count = image_count
+
+    @abstractmethod
+    def _by_class(self, weights: Array) -> dict[int, float]:
+        """Returns the score of each class that has labels, when each image counts so many times."""
+
+    def score(self, weights: Array) -> float:
+        scores = list(self._by_class(weights).values())
+        return float(np.mean(scores)) if scores else 0.0
+
+    def scores_by_class(self) -> dict[int, float]:
+        return self._by_class(np.ones(self._image_count, int))
+
+
 class MeanOverImages(Scoreboard):
     """The scoreboard of a metric that gives each image a score of its own."""
 
