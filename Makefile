@@ -25,16 +25,23 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/hadolint Dockerfile.jetson
 
-# As on a board: see requirements/portable.txt. It tests the wheel, and not the checkout.
+# As on a board: the documented install, with JetPack 6's pip and setuptools. It tests the package, and not the checkout.
 PYTHON310 ?= PYENV_VERSION=3.10 python3.10
 PORTABLE := .venv-portable/bin
 test-portable:
-	$(PYTHON310) -m venv --clear .venv-portable
-	rm -rf dist build/lib
-	$(PORTABLE)/pip wheel --quiet --no-deps --wheel-dir dist .
-	$(PORTABLE)/pip install --quiet -r requirements/portable.txt -r requirements/container.txt pytest
-	$(PORTABLE)/pip install --quiet $(RTX) dist/*.whl
+	sh tests/portable/jetpack_python.sh "$$($(PYTHON310) -c 'import sys; print(sys.base_prefix)')" build/jetpack-python
+	rm -rf .venv-portable build/lib
+	PATH="$(CURDIR)/build/jetpack-python/bin:$$PATH" sh install-jetson.sh .venv-portable
+	$(PORTABLE)/pip install --quiet pytest
+	$(PORTABLE)/pip install --quiet $(RTX)
 	$(PORTABLE)/pytest --noconftest tests/portable
+
+# The tests of RTSP and of the C++ example need these programs and libraries, and are skipped without them.
+build/tools:
+	micromamba create -y -q -p "$(CURDIR)/$@" -c conda-forge actionlint mediamtx nlohmann_json 'onnxruntime-cpp=*=*cpu'
+
+docs/signature.schema.json: deploykit/core/signature.py deploykit/core/choices.py
+	$(BIN)/python -c 'import json, deploykit.core.signature as s; print(json.dumps(s.Signature.model_json_schema(), indent=1))' >$@
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks compare

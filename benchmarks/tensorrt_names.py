@@ -12,7 +12,8 @@ LISTED = ROOT / "tests" / "tensorrt_names.json"
 WHEELS = ("tensorrt-bindings==8.6.1", *(f"tensorrt-cu12-bindings=={v}" for v in ("10.3.0", "10.16.1.11", "11.4.0.106")))
 CLASSES = """
     Builder BuilderFlag DataType DeviceType EngineInspector IBuilderConfig ICudaEngine IExecutionContext ILayer ILogger
-    INetworkDefinition IOptimizationProfile IProgressMonitor ITensor ITimingCache LayerInformationFormat MemoryPoolType
+    INetworkDefinition IOptimizationProfile IProfiler IProgressMonitor ITensor ITimingCache LayerInformationFormat
+    LayerType MemoryPoolType
     NetworkDefinitionCreationFlag OnnxParser OnnxParserFlag ProfilingVerbosity Runtime TensorIOMode
 """
 LIST = """

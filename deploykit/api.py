@@ -82,7 +82,7 @@ def inspect(options: InspectOptions) -> "Inspection":
 
 @with_arguments_of(PredictOptions)
 def predict(options: PredictOptions) -> "PredictResult":
-    """Runs a bundle on an image, a folder or a video, and writes the predictions as drawings and as JSON.
+    """Runs a bundle on images, a video or a camera, and writes the predictions as drawings and as JSON.
 
     Example:
         folder = deploykit.predict("best_deploy", "photos", conf=0.4).folder

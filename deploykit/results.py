@@ -8,6 +8,7 @@ from deploykit.core.checks import Check
 from deploykit.core.choices import Precision
 from deploykit.core.record import Record
 from deploykit.gate.results import Parity, Verdict
+from deploykit.onnxkit.audit import Int8Fusion
 from deploykit.onnxkit.work import GraphSize
 from deploykit.passes.prune.results import Pruning
 from deploykit.passes.rewrite.results import Rewrites
@@ -61,7 +62,9 @@ class BuildResult(Result):
     engine_bytes: int
     tensorrt: str  # The builder with its version, for any target. Users' scripts read it under this name.
     verdict: str
+    log: Path  # The builder's own output.
     device: str = ""
+    fusion: Int8Fusion | None = None
     layers: tuple[EngineLayer, ...] = ()
     checks: tuple[Check, ...] = ()  # These are for an engine that was not run. Otherwise they are in `parity`.
     unconfirmed: tuple[str, ...] = ()  # The pinned nodes whose precision the inspector does not show.
@@ -78,6 +81,8 @@ class PredictResult(Result):
     folder: Path
     images: int
     objects: int | None  # It is None for a task that finds no objects.
+    dropped: int | None = None  # The frames of a live source that were skipped, to keep up with it.
+    reconnections: int = 0
     runtime: str
     notes: tuple[str, ...]
 
@@ -105,6 +110,14 @@ class Speed(Record):
     images_per_second: float
 
 
+class ModuleTime(Record):
+    """The time of the runtime's layers that came from one PyTorch module, under the runtime's profiler."""
+
+    module: str
+    milliseconds: float
+    layers: int
+
+
 class BenchResult(Result):
     """What `bench` returns."""
 
@@ -113,6 +126,7 @@ class BenchResult(Result):
     power_mode: str | None
     speed: Speed
     against: Speed | None
+    modules: tuple[ModuleTime, ...] = ()  # With --profile, the slowest is first.
     notes: tuple[str, ...]
 
     @property

@@ -47,6 +47,14 @@ def assets():
     return ASSETS
 
 
+@pytest.fixture(scope="session")
+def tools():
+    """The folder with an RTSP server and the C++ libraries."""
+    if not (ROOT / "build" / "tools").is_dir():
+        pytest.skip("run `make build/tools` first, which needs micromamba")
+    return ROOT / "build" / "tools"
+
+
 def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 

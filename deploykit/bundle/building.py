@@ -5,6 +5,7 @@ from pathlib import Path
 
 from deploykit.bundle.checking import judge_alone, manifest_check
 from deploykit.bundle.reading import Bundle
+from deploykit.core.atomic import new_log_file
 from deploykit.core.checks import requirement
 from deploykit.core.errors import DeploykitError
 from deploykit.core.logs import logged_stage
@@ -14,9 +15,10 @@ from deploykit.data.dataset import Dataset
 from deploykit.gate.options import ParityOptions
 from deploykit.gate.own_metric import OwnMetric
 from deploykit.gate.verdict import conclude, verdict_without_a_run
+from deploykit.onnxkit.audit import int8_fusion
 from deploykit.results import BuildResult
 from deploykit.targets import runtimes
-from deploykit.targets.device import BuildJob, CannotRunError, DeviceTarget
+from deploykit.targets.device import BUILD_LOG, BuildJob, CannotRunError, DeviceTarget
 from deploykit.targets.engines import (
     EngineOrigin,
     SerializedEngine,
@@ -45,13 +47,18 @@ def build_bundle(
     with logged_stage("build"):
         origin = target.origin_here(options)
         model = target.model_in(target.builder_dialects(options), bundle)
-        content = target.build(BuildJob(model, signature.inputs, signature.stride, options, progress))
+        notes: list[str] = []
+        with new_log_file(bundle.folder / BUILD_LOG) as log:
+            job = BuildJob(model, signature.inputs, signature.stride, options, progress, log.write, notes.append)
+            content = target.build(job)
     result = BuildResult(
         engine=bundle.folder / target.file_to_build(options),
         engine_bytes=len(content),
         tensorrt=origin.builder,
         device=target.describe_device(origin),
         verdict=verdict_without_a_run(checks=()),
+        log=bundle.folder / BUILD_LOG,
+        fusion=int8_fusion(model.graph),
     )
     is_accepted = True
     if options.is_for_this_device:
@@ -62,6 +69,7 @@ def build_bundle(
         result = _in_its_place(result, target, origin)
         is_accepted = result.engine.name == target.engine_file
 
+    result = result.model_copy(update={"notes": (*notes, *result.notes)})
     origin = origin.model_copy(update={"verified": result.passed and result.parity is not None})
     write_engine(result.engine, content, origin)
     if is_accepted:
@@ -88,7 +96,9 @@ def _verified(
 ) -> BuildResult:
     """Adds the audit of the engine's layers to the result, and the gate's verdict if the engine runs."""
     audit = target.audit_engine(bundle, engine)
-    built = built.model_copy(update={"layers": audit.layers, "unconfirmed": audit.unconfirmed})
+    built = built.model_copy(
+        update={"layers": audit.layers, "unconfirmed": audit.unconfirmed, "fusion": audit.fusion or built.fusion}
+    )
     try:
         runtime = target.load(engine)
     except DeploykitError as error:

@@ -12,7 +12,7 @@ from deploykit.core.record import Record
 from deploykit.core.signature import Signature
 from deploykit.gate.results import ScorePair
 
-FORMAT = 6  # `migrations.py` brings each earlier format up to this one.
+FORMAT = 7  # `migrations.py` brings each earlier format up to this one.
 FILE_NAME = "manifest.json"
 
 

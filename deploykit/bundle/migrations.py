@@ -1,7 +1,8 @@
 """Brings the files of an earlier format up to the current one, in memory. The bundle itself is never changed.
 
 Formats 1 and 2 are format 3 without some of the fields that have defaults, so one step serves all three. Format 4
-is likewise format 5 without `pruned`, and needs no step. Format 6 lists its scores, where earlier ones had one.
+is likewise format 5 without `pruned`, and needs no step. Format 6 lists its scores, where earlier ones had one, and
+is format 7 without `frame` and `smallest_side` in the signature.
 """
 
 from typing import Any

@@ -17,10 +17,13 @@ from deploykit.gate.samples import example_of
 from deploykit.passes.quantize.planning import plan_fp16
 from deploykit.predictor.loading import load_predictor
 from deploykit.predictor.predictor import Predictor, as_pixels
+from deploykit.predictor.profiling import times_by_module
 from deploykit.predictor.timing import measure_speeds
-from deploykit.results import BenchResult
+from deploykit.results import BenchResult, ModuleTime
 from deploykit.targets import jetson, runtimes
 from deploykit.tasks.base import Task
+
+_PROFILED_RUNS = 21  # It is set by judgement: enough for a steady median of each layer.
 
 
 def run(options: BenchOptions, progress: Progress = SILENT) -> BenchResult:
@@ -38,12 +41,18 @@ def run(options: BenchOptions, progress: Progress = SILENT) -> BenchResult:
             predictors[options.against] = loaded.enter_context(other)
         with logged_stage("time"), progress.working("Timing"):
             speeds = measure_speeds(predictors, frames, feeds, options.seconds)
+        modules: tuple[ModuleTime, ...] = ()
+        if options.profile:
+            with logged_stage("profile"), progress.working("Profiling"):
+                layers = own.runtime.layer_times(own.prepare(frames).feeds if frames else feeds, _PROFILED_RUNS)
+                modules = times_by_module(bundle.float_model().graph, layers)
     return BenchResult(
         frame=frames[0].shape[:2] if frames else None,
         batch=own.signature.inputs[0].shape[0],
         power_mode=jetson.power_mode(),
         speed=speeds[0],
         against=speeds[1] if options.against else None,
+        modules=modules,
         notes=own.notes,
     )
 

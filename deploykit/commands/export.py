@@ -51,7 +51,13 @@ def run(options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
 
     # numpy's idle threads spin, and would hold cores against the runtimes that do the real work.
     with threadpool_limits(1, "blas"), open_source(options.model, options, progress) as source:
-        loaded = with_work_in_graph(infer_signature(source, options), raw_input=options.raw_input, top_k=options.top_k)
+        loaded = with_work_in_graph(
+            infer_signature(source, options),
+            frame=options.frame_size,
+            raw_input=options.raw_input,
+            top_k=options.top_k,
+            picks_bytes=target.picks_bytes,
+        )
         job = _job(loaded, target, precision, options, progress)
         judging = job.images.judge if job.images else None
         require_effect(options, job.task, judging)
@@ -113,7 +119,10 @@ def _job(loaded: LoadedModel, target: Target, precision: Precision, options: Exp
         pconv_form=options.pconv,
         tune=options.tune,
         quantization=QuantizationConfig(
-            fp16_pconv=options.fp16_pconv, head_only=options.int8_head, keep_float=options.keep_float
+            fp16_pconv=options.fp16_pconv,
+            head_only=options.int8_head,
+            share=options.int8_share and options.int8_share / 100,
+            keep_float=options.keep_float,
         ),
         speedup=options.speedup,
         effort=1 if options.effort is None else options.effort,

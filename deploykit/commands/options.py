@@ -12,6 +12,7 @@ from deploykit.core.options import (
     ABOVE_ZERO,
     REQUIRED,
     CountOrAll,
+    FrameSize,
     Number,
     OneOf,
     OptionalPath,
@@ -24,7 +25,7 @@ from deploykit.core.options import (
 )
 from deploykit.data.options import DATA, PathOrIterable
 from deploykit.gate.options import VAL_IMAGES, GateOptions, MetricOptions, ParityOptions
-from deploykit.predictor.options import PredictorOptions
+from deploykit.predictor.options import FramesFrom, PredictorOptions
 from deploykit.sources.options import PathOrModule, SourceOptions
 from deploykit.targets.options import ENGINE_FILE, TARGET, EngineOptions, TritonBackend
 
@@ -32,6 +33,7 @@ _MODEL = PathOrModule("A PyTorch checkpoint or an ONNX file.")
 _BUNDLE = RequiredPath("The folder that export wrote.")
 _OUTPUT_FLAGS = ("-o", "--output")
 _ABOVE_ONE = Range(lambda times: 1 < times < math.inf, "Give a number above 1, such as 2 for twice as fast.")
+_PERCENT = Range(lambda percent: 1 < percent <= 100, "Give a percentage above 1 and up to 100, such as 95.")
 _EFFORTS = Range(lambda times: 0 <= times <= 1000, "Give a number from 0, which skips distillation, to 1000.")
 
 
@@ -57,10 +59,22 @@ class ExportOptions(RewriteOptions, GateOptions, SourceOptions):
         Precision, "The precision to export in. [default: the target's own, such as fp16 for a Jetson]"
     )
     int8_head: Switch[bool] = Switch("Use INT8 only in the convolutions of the head.", default=False)
+    int8_share: Number[float | None] = Number(
+        float,
+        _PERCENT,
+        "Use INT8 for at least this percentage of the work that can be INT8. 100 is full INT8. "
+        "[default: from 90 to 100, by the error and the time of each layer, and less if the budget needs it]",
+        metavar="PERCENT",
+    )
     keep_float: Repeated[str, str] = Repeated(
         str, "Keep the modules that match this pattern out of INT8. It can be repeated.", metavar="GLOB"
     )
     calib: PathOrIterable = PathOrIterable("Calibrate on these images, in place of the dataset's.", metavar="PATH")
+    frame: FrameSize = FrameSize(
+        "Take a camera's BGR frames of this size as the input, and resize and normalize them in the graph. "
+        "The width comes first, as in 1920x1080, and unlike --imgsz.",
+        metavar="WxH",
+    )
     raw_input: Switch[bool] = Switch("Take BGR bytes as the input, and normalize them in the graph.", default=False)
     top_k: Number[int | None] = Number(int, ABOVE_ZERO, "Pick the N best candidates in the graph.", metavar="N")
     tune: Switch[bool] = Switch("Choose between equal forms by timing them on the target's runtime.", default=False)
@@ -80,15 +94,21 @@ class ExportOptions(RewriteOptions, GateOptions, SourceOptions):
             raise DeploykitError(
                 "--effort says how long --speedup works, and there is no --speedup.", "Give one, or drop --effort."
             )
+        if self.frame and self.dynamic:
+            raise DeploykitError("--frame fixes the sides, and --dynamic lets them vary.", "Use --dynamic-batch.")
         if self.implies_int8 and self.precision not in (None, Precision.INT8):
             raise DeploykitError(
-                f"--fp16-pconv and --int8-head mean INT8, which contradicts --precision {self.precision}.",
+                f"--fp16-pconv, --int8-head and --int8-share mean INT8, and not --precision {self.precision}.",
                 "Drop one of the two.",
             )
 
     @property
+    def frame_size(self) -> tuple[int, int] | None:
+        return self.frame and (self.frame[1], self.frame[0])
+
+    @property
     def implies_int8(self) -> bool:
-        return self.fp16_pconv or self.int8_head
+        return self.fp16_pconv or self.int8_head or self.int8_share is not None
 
 
 @dataclass
@@ -140,11 +160,17 @@ class LoadOptions(PredictorOptions):
 
 @dataclass
 class PredictOptions(PredictorOptions):
-    """Run a bundle on images or a video, and write the predictions as drawings and as JSON."""
+    """Run a bundle on images, a video or a camera, and write the predictions as drawings and as JSON."""
 
     bundle: RequiredPath = _BUNDLE
-    source: RequiredPath = RequiredPath("An image, a folder of images, or a video.")
+    source: FramesFrom = FramesFrom(
+        "An image, a folder of images, a video, a camera's number, an RTSP address or a GStreamer pipeline.",
+        default=REQUIRED,
+    )
     _: KW_ONLY
+    max_frames: Number[int | None] = Number(
+        int, ABOVE_ZERO, "Stop after so many frames. [default: at the end, or for a camera at Ctrl-C]", metavar="N"
+    )
     output: OptionalPath = OptionalPath(
         "The folder for the predictions. [default: ./<name>_predictions]", metavar="DIR", flags=_OUTPUT_FLAGS
     )
@@ -160,6 +186,7 @@ class BenchOptions(PredictorOptions):
         "A frame from your camera. [default: one of the bundle's samples]", metavar="FILE"
     )
     against: OneOf[Precision | None] = OneOf(Precision, "Also build and time the model in this precision.")
+    profile: Switch[bool] = Switch("Also give the time of each PyTorch module.", default=False)
     seconds: Number[float] = Number(float, ABOVE_ZERO, "How long to measure for.", default=5, metavar="X")
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from deploykit.core.errors import DeploykitError
 
@@ -83,6 +84,13 @@ def replace_folder(folder: Path, files: Mapping[str, bytes], outdated: Collectio
             recover(folder)
             shutil.rmtree(staged, ignore_errors=True)
     shutil.rmtree(earlier, ignore_errors=True)
+
+
+def new_log_file(path: Path) -> TextIO:
+    """Opens a file that keeps each line at once, so that a process which is killed still leaves its last words."""
+    with reporting_write_errors(path):
+        path.unlink(missing_ok=True)  # A link in its place could lead anywhere.
+        return path.open("x", buffering=1, encoding="utf-8")
 
 
 def write_in_place(path: Path, content: bytes) -> None:

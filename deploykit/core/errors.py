@@ -1,14 +1,18 @@
 """The error that users see, and helpers for writing messages."""
 
+import re
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+
+_PASSWORD = re.compile(r"(\b[a-z]{3,5}:[/\\]+[^/\s:]*:)\S*@", re.IGNORECASE)
 
 
 class DeploykitError(Exception):
     """The input or the machine is at fault. The command line exits 2, with no traceback."""
 
     def __init__(self, cause: str, remedy: str) -> None:
+        cause = _PASSWORD.sub(r"\1***@", cause)  # An address that is given in the wrong place is quoted as a path.
         super().__init__(cause, remedy)
         self.cause = cause
         self.remedy = remedy

@@ -165,19 +165,27 @@ class Repeated(Option[Given | Sequence[Given], Sequence[Held]]):
 class ImageSize(Option[int | Sequence[int] | str | None, tuple[int, int] | None]):
     """A height and a width, or one number for both."""
 
+    _forms: Any = int | tuple[int] | tuple[int, int]
+    _remedy = "Give pixels, such as 640, or 384x640 for height and width."
+
     def convert(self, value: Any) -> tuple[int, int]:
-        sides = re.split(r"\s*[xX*, ]\s*", value.strip()) if isinstance(value, str) else value
-        refusal = DeploykitError(
-            f"{self.flag} {value} is not a size.", "Give pixels, such as 640, or 384x640 for height and width."
-        )
+        sides = re.split(r"\s*[xX\u00d7*, ]\s*", value.strip()) if isinstance(value, str) else value
+        refusal = DeploykitError(f"{self.flag} {value} is not a size.", self._remedy)
         try:
-            size = self._validate(sides, int | tuple[int] | tuple[int, int])
+            size = self._validate(sides, self._forms)
         except DeploykitError as error:
             raise refusal from error
         height, width = (size, size) if isinstance(size, int) else (size[0], size[-1])
         if min(height, width) < 1:
             raise refusal
         return height, width
+
+
+class FrameSize(ImageSize):
+    """A width and then a height, as cameras are named."""
+
+    _forms = tuple[int, int]
+    _remedy = "Give the width and then the height, such as 1920x1080."
 
 
 class ChannelValues(Option[float | Sequence[float] | str | None, Sequence[float] | None]):

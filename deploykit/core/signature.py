@@ -1,7 +1,12 @@
-"""A model's inputs and outputs: how images become inputs, and what each part of an output means."""
+"""A model's inputs and outputs: how images become inputs, and what each part of an output means.
+
+The descriptions of the fields go into docs/signature.schema.json, for programs in other languages.
+"""
 
 import math
 from collections.abc import Mapping
+
+from pydantic import Field
 
 from deploykit.core.choices import Background, BoxFormat, Interpolation, Resize
 from deploykit.core.record import Array, Record, Tensors
@@ -20,7 +25,7 @@ class Preprocessing(Record):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     bgr: bool = False
-    crop_fraction: float = 1.0  # The share of the image that `crop` and `squash` keep.
+    crop_fraction: float = Field(default=1.0, description="The share of the image that `crop` and `squash` keep.")
     interpolation: Interpolation = Interpolation.OPENCV
 
     def __str__(self) -> str:
@@ -37,9 +42,15 @@ class TensorSpec(Record):
     """The name, shape and type of one of a model's inputs or outputs."""
 
     name: str
-    shape: tuple[int, ...]  # For a dynamic model, the shape that it was calibrated and checked at.
-    dtype: str = "float32"
+    shape: tuple[int, ...] = Field(description="For a dynamic model, the shape that it was calibrated and checked at.")
+    dtype: str = Field(
+        default="float32",
+        description="The name that numpy has for it. An image is NCHW, except that one of uint8 is NHWC.",
+    )
     dynamic_axes: tuple[int, ...] = ()
+    smallest_side: int | None = Field(
+        default=None, description="The least height or width of a dynamic image, if the graph has a limit."
+    )
 
     @property
     def takes_frames(self) -> bool:
@@ -83,10 +94,15 @@ class Part(Record):
 
     name: str
     output: str
-    axis: int = 0
+    axis: int = Field(
+        default=0,
+        description="The part runs along this axis, from `start` up to `stop`. With no `stop`, it runs to the end.",
+    )
     start: int = 0
     stop: int | None = None
-    discrete: bool = False  # Its values name classes or places, so they are equal or not, and never close.
+    discrete: bool = Field(
+        default=False, description="Its values name classes or places, so they are equal or not, and never close."
+    )
 
     def of(self, outputs: Tensors) -> Array:
         """Returns this part's values within a model's outputs."""
@@ -101,34 +117,60 @@ class Head(Record):
     """How a detector writes its candidate boxes, and what must still be done to them."""
 
     box_format: BoxFormat = BoxFormat.CXCYWH
-    strides: tuple[int, ...] = ()  # These are the levels of the feature pyramid, which `grid` boxes need.
+    strides: tuple[int, ...] = Field(
+        default=(), description="These are the levels of the feature pyramid, which `grid` boxes need."
+    )
     background: Background = Background.NONE
-    nms_iou: float | None = YOLO_IOU  # This is None if the head gives no duplicates.
-    reorders: bool = False  # The graph picks and ranks the candidates, so rounding can change their order.
+    nms_iou: float | None = Field(default=YOLO_IOU, description="This is None if the head gives no duplicates.")
+    reorders: bool = Field(
+        default=False, description="The graph picks and ranks the candidates, so rounding can change their order."
+    )
 
     def __str__(self) -> str:
         nms = f"NMS at IoU {self.nms_iou:g}" if self.nms_iou else "no NMS"
         return f"--box-format {self.box_format}, --background {self.background}, {nms}"
 
 
+class FrameResize(Record):
+    """Where a graph that takes whole frames puts each one, in the pixels that its network reads."""
+
+    size: tuple[int, int] = Field(description="The height and the width that the network reads, with any border.")
+    left: int = Field(description="This and the next three give the rectangle that the frame is resized into.")
+    top: int
+    width: int
+    height: int
+
+
 class Signature(Record):
     """All that is needed to feed a model and to decode its outputs."""
 
-    task: str  # The name of a registered task.
+    task: str = Field(description="The name of a registered task.")
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     parts: tuple[Part, ...]
-    preprocessing: Preprocessing | None = None
-    names: tuple[str, ...] = ()  # The names of the classes.
-    stride: int = 1  # The height and the width must be multiples of this.
-    keypoints: tuple[int, int] | None = None  # How many a detection has, and the numbers in each.
-    head: Head | None = None  # A detector has none if it follows Ultralytics' conventions.
-    within_graph: Preprocessing | None = None  # What a graph that takes frames does to them itself.
-    top_k: int | None = None  # The graph picks this many candidates, which still need NMS.
+    preprocessing: Preprocessing | None = Field(
+        default=None, description="What the caller does to an image. For bytes, it only resizes."
+    )
+    names: tuple[str, ...] = Field(default=(), description="The names of the classes.")
+    stride: int = Field(default=1, description="The height and the width must be multiples of this.")
+    keypoints: tuple[int, int] | None = Field(
+        default=None, description="How many a detection has, and the numbers in each."
+    )
+    head: Head | None = Field(default=None, description="A detector has none if it follows Ultralytics' conventions.")
+    within_graph: Preprocessing | None = Field(
+        default=None, description="What a graph that takes frames does to them itself."
+    )
+    frame: FrameResize | None = Field(default=None, description="It is set if the graph also resizes them.")
+    top_k: int | None = Field(default=None, description="The graph picks this many candidates, which still need NMS.")
 
     @property
     def takes_images(self) -> bool:
         return len(self.inputs) == 1 and self.inputs[0].is_image
+
+    @property
+    def network_size(self) -> tuple[int, int]:
+        """The height and the width of the image that the network reads. The outputs' positions are in its pixels."""
+        return self.frame.size if self.frame else self.inputs[0].size
 
     def part(self, name: str) -> Part | None:
         return next((part for part in self.parts if part.name == name), None)

@@ -14,7 +14,7 @@ from deploykit.core.signature import Signature
 from deploykit.data.arrays import matched
 from deploykit.data.dataset import Dataset
 from deploykit.data.objects import Size
-from deploykit.data.preprocess import Rectangle, to_input
+from deploykit.data.preprocess import Placement, Rectangle, to_input
 
 
 class PlacedImage(NamedTuple):
@@ -22,7 +22,7 @@ class PlacedImage(NamedTuple):
 
     item: str
     size: Size
-    placement: Rectangle
+    placement: Placement
 
     def to_input(self, fractions: Array) -> Array:
         """Maps x and y from fractions of the image to the input's pixels."""
@@ -106,7 +106,7 @@ class ImageSet:
 
     def _filling_the_input(self, item: str) -> PlacedImage:
         height, width = self.signature.inputs[0].size
-        return PlacedImage(item, (height, width), Rectangle(0, 0, width, height))
+        return PlacedImage(item, (height, width), Placement.of(Rectangle(0, 0, width, height), self.signature))
 
     def _image_batches(self) -> Iterator[Batch]:
         name = self.signature.inputs[0].name
@@ -130,7 +130,7 @@ class ImageSet:
             # Ultralytics rounds its size up in training and validation, but not in prediction. On a hundred images
             # that one pixel can move a score by nearly a point, so each of the two is followed.
             values, (placement,) = to_input([pixels], self.signature.inputs[0], preprocessing, rounds_up=True)
-            yield _PreparedImage(values, PlacedImage(file, pixels.shape[:2], placement))
+            yield _PreparedImage(values, PlacedImage(file, pixels.shape[:2], Placement.of(placement, self.signature)))
         if self.unreadable.issuperset(self.files):
             raise DeploykitError(
                 f"None of the images drawn from {self.dataset.location} can be read, such as {self.files[0]}.",

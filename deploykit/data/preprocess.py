@@ -1,10 +1,10 @@
 """Turns an image into the numbers that a model reads. The predictor runs `Canvas.write` for every frame."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -13,7 +13,7 @@ from PIL import Image
 from deploykit.core import sizes
 from deploykit.core.choices import Interpolation, Resize
 from deploykit.core.record import Array
-from deploykit.core.signature import Preprocessing, TensorSpec
+from deploykit.core.signature import Preprocessing, Signature, TensorSpec
 
 LETTERBOX_GREY = 114  # Ultralytics' LetterBox pads with this value.
 _PILLOW_FILTERS = {Interpolation.BILINEAR: Image.Resampling.BILINEAR, Interpolation.BICUBIC: Image.Resampling.BICUBIC}
@@ -26,6 +26,26 @@ class Rectangle(NamedTuple):
     top: int
     width: int
     height: int
+
+
+class Placement(NamedTuple):
+    """Where an image lies in the pixels that the network reads, which the outputs' positions refer to."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+
+    @classmethod
+    def of(cls, in_input: Rectangle, signature: Signature) -> "Placement":
+        """Follows a rectangle of the input through any resizing that the graph does itself."""
+        resize = signature.frame
+        if resize is None:
+            return cls(*in_input)
+        frame_height, frame_width = signature.inputs[0].size
+        scale_x, scale_y = resize.width / frame_width, resize.height / frame_height
+        left, top, width, height = in_input
+        return cls(resize.left + left * scale_x, resize.top + top * scale_y, width * scale_x, height * scale_y)
 
 
 def read_image(path: str) -> Array | None:
@@ -45,9 +65,18 @@ class Canvas:
     """
 
     def __init__(
-        self, spec: TensorSpec, preprocessing: Preprocessing, batch_size: int, *, rounds_up: bool = False
+        self,
+        spec: TensorSpec,
+        preprocessing: Preprocessing,
+        batch_size: int,
+        *,
+        rounds_up: bool = False,
+        empty: Callable[[tuple[int, ...], Any], Array] = np.empty,
     ) -> None:
-        """With `rounds_up`, a letterboxed image's shorter side is rounded up, and not to the nearest pixel."""
+        """With `rounds_up`, a letterboxed image's shorter side is rounded up, and not to the nearest pixel.
+
+        `empty` allocates the buffer, as the numpy function of that name does.
+        """
         self._rounds_up = rounds_up
         self._preprocessing = preprocessing
         self._size = spec.size
@@ -57,13 +86,14 @@ class Canvas:
         self._normalization = _gains_and_offsets(spec, preprocessing)
         self._placements: list[Rectangle | None] = [None] * batch_size
         dtype = np.uint8 if spec.takes_frames else np.float32
-        self.values: Array = np.zeros((batch_size, *spec.shape[1:]), dtype)
+        self.values = empty((batch_size, *spec.shape[1:]), dtype)
+        self.values.fill(0)
 
     def write(self, row: int, image: Array) -> Rectangle:
         """Resizes and normalizes a BGR image of any size into one row of the batch, and returns where it lies."""
         slot = self.values[row]
         input_height, input_width = self._size
-        placement = _placement(image.shape, self._size, self._preprocessing, self._rounds_up)
+        placement = placement_of(image.shape, self._size, self._preprocessing, self._rounds_up)
         left, top, width, height = placement
         leaves_border = height < input_height or width < input_width
         if leaves_border and placement != self._placements[row]:
@@ -130,9 +160,10 @@ def _resized(image: Array, height: int, width: int, interpolation: Interpolation
     return cv2.resize(image, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
 
 
-def _placement(
-    image_shape: tuple[int, ...], input_size: tuple[int, int], preprocessing: Preprocessing, rounds_up: bool
+def placement_of(
+    image_shape: tuple[int, ...], input_size: tuple[int, int], preprocessing: Preprocessing, rounds_up: bool = False
 ) -> Rectangle:
+    """Returns where an image of this shape lies in the model's input."""
     input_height, input_width = input_size
     resize = preprocessing.resize
     if resize is Resize.STRETCH:

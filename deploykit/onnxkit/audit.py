@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from deploykit.core.pconv import PConvBlock
-from deploykit.onnxkit.int8_paths import data_inputs, layers_behind, moves_int8, upstream
+from deploykit.core.record import Record
+from deploykit.onnxkit.int8_paths import final_readers, fused_with, origins, upstream
 from deploykit.onnxkit.nodes import made_by, operands, variables
 from deploykit.onnxkit.work import multiply_adds
 
@@ -19,6 +20,23 @@ def is_int8(node: ir.Node) -> bool:
     return node.op_type == "Conv" and all(map(_is_dequantized, operands(node)[:2]))
 
 
+class Int8Fusion(Record):
+    """How well the INT8 layers of a graph, or of an engine, pass INT8 on to each other."""
+
+    convolutions: int  # The number of INT8 convolutions.
+    in_and_out: int  # The number of those that write INT8 too.
+    reformats: int
+    is_measured: bool = False  # If set, these are the engine's own layers. Otherwise they are what the graph allows.
+
+
+def int8_fusion(graph: ir.Graph) -> Int8Fusion | None:
+    """Returns what the graph's Q/DQ nodes allow a builder to fuse, or None if it has no INT8 convolution."""
+    convs = list(filter(is_int8, graph))
+    if not convs:
+        return None
+    return Int8Fusion(convolutions=len(convs), in_and_out=sum(map(writes_int8, convs)), reformats=conversions(graph))
+
+
 def int8_share(graph: ir.Graph) -> float:
     """Returns the share of the graph's multiply-adds that are in INT8, from 0 to 1."""
     in_int8 = sum(multiply_adds(node) for node in graph if is_int8(node))
@@ -26,26 +44,27 @@ def int8_share(graph: ir.Graph) -> float:
     return in_int8 / total if total else 0.0
 
 
+def writes_int8(conv: ir.Node) -> bool:
+    """Returns whether a convolution is INT8 both in and out, since a Q can fuse into its kernel."""
+    if not is_int8(conv):
+        return False
+    fused = fused_with(conv)
+    has_float_skip = fused.skip is not None and not _is_dequantized(fused.skip)
+    readers = final_readers(fused.output)
+    return not has_float_skip and all(reader and reader.op_type == "QuantizeLinear" for reader in readers)
+
+
 def conversions(graph: ir.Graph) -> int:
     """Counts the tensors that pass from float into INT8, and the INT8 layers that write their output as float."""
-    into_int8 = 0
-    with_int8_output: set[ir.Node] = set()
-    for node in graph:
-        if node.op_type != "QuantizeLinear" or not variables(node):
-            continue
-        source = operands(node)[0]
-        fused_layers = set(filter(is_int8, layers_behind(source)))
-        with_int8_output |= fused_layers
-        if not fused_layers and not _is_moved_int8(source):
-            into_int8 += 1
-    into_float = sum(is_int8(node) and node not in with_int8_output for node in graph)
-    return into_int8 + into_float
-
-
-def _is_moved_int8(value: ir.Value) -> bool:
-    """Returns whether the tensor comes from a data-movement operator that reads only dequantized tensors."""
-    producer = value.producer()
-    return producer is not None and moves_int8(producer) and all(map(_is_dequantized, data_inputs(producer)))
+    int8_convs = list(filter(is_int8, graph))
+    written_in_int8 = {fused_with(conv).output for conv in int8_convs if writes_int8(conv)}
+    quantized = [operands(node)[0] for node in graph if node.op_type == "QuantizeLinear" and variables(node)]
+    from_float = [
+        value
+        for value in quantized
+        if not all(source in written_in_int8 or _is_dequantized(source) for source in origins(value))
+    ]
+    return len(from_float) + len(int8_convs) - len(written_in_int8)
 
 
 def untouched_by_int8(graph: ir.Graph, blocks: Iterable[PConvBlock]) -> list[PConvBlock]:

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
-import onnxruntime
 
 from deploykit.core.record import Tensors
 from deploykit.onnxkit import files
 from deploykit.onnxkit.nodes import MEASURED_SHAPE, name_of
-from deploykit.onnxkit.session import OrtRuntime, Session, add_outputs, session_options
+from deploykit.onnxkit.session import OrtRuntime, Session, add_outputs, library, session_options
 
 
 def annotate_shapes(model: ir.Model, feeds: Tensors) -> None:
@@ -49,7 +48,7 @@ def _shapes_by_constant_folding(
         spec.type.tensor_type.ClearField("shape")
     add_outputs(proto, map(name_of, unknown))
     options = session_options(1)
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.graph_optimization_level = library().GraphOptimizationLevel.ORT_ENABLE_BASIC
     reported = {spec.name: spec.shape for spec in OrtRuntime(proto, options).session.get_outputs()}
     shapes = {}
     for value in unknown:

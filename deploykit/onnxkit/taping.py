@@ -7,9 +7,14 @@ from onnx_ir.tape import Tape
 from deploykit.onnxkit.nodes import new_constant, operands, unused_name
 
 
+def integers(*numbers: int) -> ir.Value:
+    """Returns a new constant, such as a shape or a list of axes."""
+    return new_constant(np.array(numbers, np.int64))
+
+
 def slice_along(tape: Tape, value: ir.Value, start: int, stop: int, *, axis: int) -> ir.Value:
     """Records a Slice that takes `start:stop` along one axis, and returns its output."""
-    bounds = [new_constant(np.array([number])) for number in (start, stop, axis)]
+    bounds = map(integers, (start, stop, axis))
     return tape.op("Slice", [value, *bounds])
 
 

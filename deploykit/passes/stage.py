@@ -48,7 +48,11 @@ class Job:
 
     @property
     def cost(self) -> CostModel:
-        return self.target.cost.with_fp16_pconv() if self.quantization.fp16_pconv else self.target.cost
+        """The target's cost model, for the precisions that this export will have."""
+        cost = self.target.cost
+        if self.policy.precision is Precision.INT8 and self.target.int8.counts_reformats:
+            cost = cost.with_reformats()
+        return cost.with_fp16_pconv() if self.quantization.fp16_pconv else cost
 
     @property
     def pruning_cost(self) -> CostModel:

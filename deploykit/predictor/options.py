@@ -1,10 +1,18 @@
 """The options of a predictor."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from deploykit.core.options import BETWEEN_0_AND_1, Number
+from deploykit.core.options import BETWEEN_0_AND_1, AnyPath, Number, Option
 from deploykit.targets.options import RuntimeOptions
 from deploykit.tasks.options import CONF
+
+
+class FramesFrom(Option[AnyPath | int, AnyPath | int]):
+    """A source of frames. It is kept as it is given, since `Path` would damage an address."""
+
+    def convert(self, value: Any) -> Any:
+        return value
 
 
 @dataclass(kw_only=True)

@@ -3,7 +3,9 @@
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 from os import PathLike, fspath
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -15,7 +17,10 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array, Tensors
 from deploykit.core.runtime import Runtime
 from deploykit.data.faces import face_crop
-from deploykit.data.preprocess import Canvas, read_image
+from deploykit.data.preprocess import Canvas, Placement, read_image
+from deploykit.predictor.addresses import Address, Location, address_of
+from deploykit.predictor.sources import open_frames
+from deploykit.predictor.stream import Stream
 from deploykit.tasks.base import Task
 from deploykit.tasks.predictions import Faces, Prediction, View
 
@@ -56,6 +61,29 @@ class Predictor:
             return self._predict(images)  # type: ignore[arg-type]
         return self._predict([images])[0]  # type: ignore[list-item]
 
+    def stream(self, source: Location) -> Stream:
+        """Returns an iterator with a result for each frame. The next frames are decoded while the model runs.
+
+        The source is a video, a folder of images, a camera's number, an RTSP address or a GStreamer pipeline. A file
+        loses no frame. A live source gives its newest frame and drops the older ones, and reconnects if it is lost.
+
+        Example:
+            for result in predictor.stream("rtsp://camera.local/live"):
+                print(result.index, result.prediction.boxes)
+        """
+        return self.stream_from(address_of(source))
+
+    def stream_from(self, address: Address, excluded: Path | None = None) -> Stream:
+        """Works as `stream` does. Of a folder, it leaves out the files in `excluded`."""
+        spec = self._spec
+        if self.signature.frame:  # The graph reads the decoder's own bytes, so they go where the runtime wants them.
+            source = open_frames(
+                address, spec.size, partial(self.runtime.empty_input, spec.shape[1:], np.uint8), excluded
+            )
+        else:
+            source = open_frames(address, None, lambda: None, excluded)
+        return Stream(source, self._predict, spec.shape[0])
+
     def _predict(self, images: Sequence[Image]) -> list[Prediction]:
         batch_size = self._spec.shape[0]
         predictions = []
@@ -72,19 +100,31 @@ class Predictor:
                 "The bundle does not say how to prepare an image.",
                 "Export it with --mean and --std, or call the predictor's `runtime` with tensors by name.",
             )
+        spec, signature = self._spec, self.signature
+        if signature.frame:
+            self._require_frames(images)
+            if len(images) == 1 and (spec.shape[0] == 1 or spec.dynamic_axes):  # The frame is the input as it is.
+                return Prepared({spec.name: np.ascontiguousarray(images[0])[None]}, [View.of_input(signature)])
         if not hasattr(self._local, "canvas"):
-            self._local.canvas = Canvas(self._spec, preprocessing, self._spec.shape[0])
+            self._local.canvas = Canvas(spec, preprocessing, spec.shape[0], empty=self.runtime.empty_input)
         canvas = self._local.canvas
         views = []
         for row, image in enumerate(images):
-            left, top, width, height = canvas.write(row, image)
-            scale_x = image.shape[1] / width
-            scale_y = image.shape[0] / height
-            views.append(View(image.shape[:2], (scale_x, scale_y), (-left * scale_x, -top * scale_y)))
+            placement = Placement.of(canvas.write(row, image), signature)
+            views.append(View.of(image.shape[:2], placement))
         # A model with a fixed batch size gets the unused rows too.
         rows = len(images) if 0 in self._spec.dynamic_axes else None
         values = canvas.values[:rows].astype(self._spec.dtype, copy=False)
         return Prepared({self._spec.name: values}, views)
+
+    def _require_frames(self, images: Sequence[Array]) -> None:
+        for image in images:
+            if image.shape[:2] != self._spec.size:
+                (height, width), (own_height, own_width) = image.shape[:2], self._spec.size
+                raise DeploykitError(
+                    f"The bundle takes frames of {own_width}x{own_height}, and this one is {width}x{height}.",
+                    f"Export with --frame {width}x{height}, with the width first, or without --frame for any size.",
+                )
 
     def decode(self, outputs: Tensors, views: Sequence[View]) -> list[Prediction]:
         """Returns the prediction for each image that `prepare` gave a view of."""

@@ -69,14 +69,15 @@ def _pictures(details: ReportDetails) -> Iterator[Picture]:
     preprocessing = task.signature.preprocessing
     if preprocessing is None:
         return
+    height, width = spec.size
+    view = View.of_input(task.signature)
     for outlier in details.outliers:
         if not outlier.outputs:
             continue  # Malformed outputs cannot be drawn.
         for row in range(outlier.batch.images):
             image = to_image(outlier.batch.feeds[spec.name][row], spec, preprocessing)
-            predictions = [task.prediction(outputs, row, View(spec.size)) for outputs in outlier.outputs]
+            predictions = [task.prediction(outputs, row, view) for outputs in outlier.outputs]
             marks = [list(prediction.marks()) for prediction in predictions]
-            height, width = spec.size
             yield Picture(_data_url(image), height, width, marks)
 
 

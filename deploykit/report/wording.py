@@ -18,6 +18,7 @@ from deploykit.results import (
     Diagnosis,
     ExportResult,
     Inspection,
+    ModuleTime,
     PackageResult,
     PredictResult,
     Result,
@@ -28,6 +29,7 @@ Row = tuple[str, str]  # It holds a label and its text.
 
 # Set by judgement. On fewer images than this, the summary warns that a score means little. No check depends on it.
 _FEW_IMAGES = 30
+_MODULES_SHOWN = 15  # So many fit a terminal beside the other rows.
 _STEPS_IN_A_BUDGET = 5  # Scores are shown finely enough to tell this many steps within the budget apart.
 
 
@@ -255,6 +257,17 @@ def _build_rows(result: BuildResult) -> Iterator[Row]:
     if result.device:
         yield "Device", result.device
     yield from _engine_layer_rows(result.layers)
+    if fusion := result.fusion:
+        counts = f"{fusion.in_and_out} of {counted(fusion.convolutions, 'INT8 convolution')}"
+        reformats = counted(fusion.reformats, "reformat")
+        if fusion.is_measured:
+            yield "INT8", f"{counts} are INT8 both in and out, and the engine has {reformats}"
+        else:
+            yield (
+                "INT8",
+                f"{counts} can be INT8 both in and out, with {reformats}. That is by the graph, not the engine",
+            )
+    yield "Log", str(result.log)
     for check in result.checks:
         if not check.passed:
             yield "Failed", failure(check)
@@ -270,13 +283,17 @@ def _engine_layer_rows(layers: Sequence[EngineLayer]) -> Iterator[Row]:
         return
     precisions = Counter(layer.precision.name if layer.precision else "other" for layer in layers)
     counts = ", ".join(f"{count} {precision}" for precision, count in precisions.most_common())
-    reformats = sum(layer.kind == "Reformat" for layer in layers)
+    reformats = sum(layer.is_reformat for layer in layers)
     yield "Layers", f"{counts}; {reformats} of them only reformat"
 
 
 def _predict_rows(result: PredictResult) -> Iterator[Row]:
     if result.objects is not None:
         yield "Found", counted(result.objects, "object")
+    if result.dropped is not None:
+        yield "Dropped", f"{counted(result.dropped, 'frame')}, to keep up with the source"
+    if result.reconnections:
+        yield "Reconnected", counted(result.reconnections, "time")
     yield "Runtime", result.runtime
     yield "Results", str(result.folder)
 
@@ -304,6 +321,22 @@ def bench_rows(result: BenchResult) -> Iterator[Row]:
         if result.int8_does_not_pay:
             text += f". INT8 does not pay here: export with --precision {other.precision}"
         yield f"In {other.precision.name}", text
+    yield from _profile_rows(result.modules)
+
+
+def _profile_rows(modules: Sequence[ModuleTime]) -> Iterator[Row]:
+    if not modules:
+        return
+    total = sum(module.milliseconds for module in modules)
+
+    def time_of(milliseconds: float) -> str:
+        return f"{milliseconds:.3f} ms, {milliseconds / (total or 1):.0%}"
+
+    yield "Profile", f"the layers take {total:.2f} ms under the profiler, which slows them"
+    for module in modules[:_MODULES_SHOWN]:
+        yield f"  {module.module}", f"{time_of(module.milliseconds)}, in {counted(module.layers, 'layer')}"
+    if others := modules[_MODULES_SHOWN:]:
+        yield f"  {len(others)} more", f"{time_of(sum(module.milliseconds for module in others))}; --json lists them"
 
 
 def _doctor_rows(result: Diagnosis) -> Iterator[Row]:

@@ -23,6 +23,11 @@ _ON_DETECTED_OBJECTS = 2
 _RGB = 0
 _BGR = 1
 _GREY = 2
+# scaling-filter, whose default is the nearest neighbour
+_BILINEAR = 1
+# gie-unique-id, of a detector and of a model that runs on its objects
+_PRIMARY_ID = 1
+_SECONDARY_ID = 2
 # cluster-mode
 _NMS = 2
 _NO_CLUSTERING = 4
@@ -46,7 +51,7 @@ def require_readable(signature: Signature) -> Preprocessing:
             "DeepStream feeds images, and the bundle does not say how.", "Export with --mean and --std."
         )
     if signature.inputs[0].takes_frames:
-        raise DeploykitError("DeepStream normalizes frames itself.", "Export without --raw-input.")
+        raise DeploykitError("DeepStream normalizes frames itself.", "Export without --raw-input and --frame.")
     if len(set(preprocessing.std)) > 1:
         raise DeploykitError(
             "DeepStream has one scale for all channels.", "Export with one --std, and check the accuracy with --data."
@@ -67,17 +72,18 @@ def package(
     preprocessing = require_readable(signature)
     spec = signature.inputs[0]
     network_type = _network_type(signature)
+    is_secondary = signature.task == TaskName.LANDMARKS
     # There is no onnx-file, since nvinfer would build from it and ignore the layers that the plan keeps in FP32.
     settings: Settings = {
         "gpu-id": 0,
-        "gie-unique-id": 1,
+        "gie-unique-id": _SECONDARY_ID if is_secondary else _PRIMARY_ID,
         "model-engine-file": "model.engine",
         "labelfile-path": "labels.txt",
         "batch-size": spec.shape[0],
         "infer-dims": ";".join(map(str, spec.shape[1:])),
         "network-mode": _NETWORK_MODES[precision],
         "network-type": network_type,
-        "process-mode": _ON_DETECTED_OBJECTS if signature.task == TaskName.LANDMARKS else _ON_FRAMES,
+        "process-mode": _ON_DETECTED_OBJECTS if is_secondary else _ON_FRAMES,
         **_preprocessing_settings(spec, preprocessing),
     }
     if dla is not None:
@@ -85,6 +91,11 @@ def package(
 
     sections = {"property": settings}
     notes = []
+    if is_secondary:
+        settings["operate-on-gie-id"] = _PRIMARY_ID
+        notes.append(
+            "nvinfer crops each face's box as it is. Make it a square of 1.2 times its size first, as in training."
+        )
     if preprocessing.interpolation is not Interpolation.OPENCV:
         notes.append("The model was judged on antialiased images. nvinfer resizes otherwise, so some answers differ.")
     if network_type == _DETECTOR:
@@ -126,6 +137,7 @@ def _preprocessing_settings(spec: TensorSpec, preprocessing: Preprocessing) -> S
         "offsets": ";".join(f"{255 * mean:.7g}" for mean in means),
         "maintain-aspect-ratio": int(preprocessing.resize in (Resize.LETTERBOX, Resize.PAD)),
         "symmetric-padding": int(preprocessing.resize is Resize.LETTERBOX),
+        "scaling-filter": _BILINEAR,
     }
 
 

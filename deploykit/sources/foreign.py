@@ -40,7 +40,13 @@ def shaped_like(model: ir.Model, options: SourceOptions, *, can_vary: bool) -> S
     if size_conflicts or batch_conflicts:
         raise DeploykitError(f"The file's input is fixed at {first_input.shape}.", "Drop --imgsz and --batch.")
     is_dynamic = can_vary and None in sizes
-    return replace(options, imgsz=size or options.imgsz, batch=batch or options.batch, dynamic=is_dynamic)
+    return replace(
+        options,
+        imgsz=size or options.imgsz,
+        batch=batch or options.batch,
+        dynamic=is_dynamic,
+        dynamic_batch=options.dynamic_batch and not is_dynamic,
+    )
 
 
 def rename_to_match(model: ir.Model, signature: Signature) -> Signature:

@@ -1,7 +1,6 @@
 """Makes the inputs that a PyTorch model is traced on: images of its own size, or arrays like the user's samples."""
 
 import inspect
-import math
 from itertools import takewhile
 
 import numpy as np
@@ -15,7 +14,7 @@ from deploykit.data.arrays import are_positional, matched, without_labels
 from deploykit.data.probes import probe
 from deploykit.sources.options import SourceOptions
 from deploykit.sources.running import forward
-from deploykit.sources.source import DYNAMIC_AXES, Hints, require_input_size
+from deploykit.sources.source import DYNAMIC_AXES, Hints, fitted_to_frame, require_input_size, round_up
 
 # This is Ultralytics' default size. It is taken for a model that records a stride but no size.
 _YOLO_SIZE = (640, 640)
@@ -24,15 +23,11 @@ _YOLO_SIZE = (640, 640)
 _MOST_IMAGE_CHANNELS = 4
 
 
-def _round_up(side: int, stride: int) -> int:
-    return math.ceil(side / stride) * stride
-
-
 def _require_multiple_of_stride(size: tuple[int, int], stride: int) -> None:
     if all(side % stride == 0 for side in size):
         return
     below = "x".join(str(max(side // stride, 1) * stride) for side in size)
-    above = "x".join(str(_round_up(side, stride)) for side in size)
+    above = "x".join(str(round_up(side, stride)) for side in size)
     height, width = size
     raise DeploykitError(
         f"--imgsz {height}x{width} is not a multiple of the model's stride, {stride}.", f"Use {below} or {above}."
@@ -47,7 +42,7 @@ def _image_size(hints: Hints, options: SourceOptions) -> tuple[int, int]:
         raise DeploykitError("The checkpoint does not record an image size.", "Give it with --imgsz.")
     height, width = hints.size or _YOLO_SIZE
     # Training rounds a recorded size up to the stride in the same way.
-    return _round_up(height, hints.stride), _round_up(width, hints.stride)
+    return round_up(height, hints.stride), round_up(width, hints.stride)
 
 
 def _image_channels(model: nn.Module) -> int:
@@ -68,9 +63,11 @@ def _with_dynamic_axes(model: nn.Module, spec: TensorSpec, stride: int) -> Tenso
 
 
 def _image_spec(model: nn.Module, hints: Hints, options: SourceOptions, name: str) -> TensorSpec:
-    height, width = _image_size(hints, options)
+    height, width = fitted_to_frame(_image_size(hints, options), hints, options)
     spec = TensorSpec(name=name, shape=(options.batch or 1, _image_channels(model), height, width))
     require_input_size([spec])
+    if options.dynamic_batch:
+        return spec.model_copy(update={"dynamic_axes": (0,)})
     return _with_dynamic_axes(model, spec, hints.stride) if options.dynamic else spec
 
 
@@ -100,7 +97,7 @@ def _specs_like(samples: Tensors, options: SourceOptions) -> list[TensorSpec]:
             name=name,
             shape=(options.batch or 1, *samples[name].shape[1:]),
             dtype="float32" if samples[name].dtype.kind == "f" else samples[name].dtype.name,
-            dynamic_axes=(0,) if options.dynamic else (),
+            dynamic_axes=(0,) if options.dynamic or options.dynamic_batch else (),
         )
         for name in samples
     ]

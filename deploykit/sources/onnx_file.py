@@ -23,6 +23,7 @@ from deploykit.sources.source import (
     as_names,
     as_pair,
     as_task,
+    fitted_to_frame,
     require_input_size,
     require_no_arch,
 )
@@ -45,8 +46,9 @@ def load_onnx(path: Path, options: SourceOptions) -> Source:
     specs = tuple(_input_spec(value, hints, options, samples.get(name_of(value))) for value in graph.inputs)
     require_input_size(specs)
     has_open_axes = any(value.shape is not None and value.shape.is_dynamic() for value in graph.inputs)
-    if options.dynamic and not has_open_axes:
-        raise DeploykitError(f"{path} has fixed shapes, which --dynamic cannot undo.", "Export from the checkpoint.")
+    if (options.dynamic or options.dynamic_batch) and not any(spec.dynamic_axes for spec in specs):
+        flag = "--dynamic" if options.dynamic else "--dynamic-batch"
+        raise DeploykitError(f"{path} has fixed shapes, which {flag} cannot undo.", "Export from the checkpoint.")
     if has_open_axes and not options.dynamic:
         _fix_input_shapes(graph, specs)
     provenance.stamp(graph)
@@ -63,7 +65,7 @@ def _samples_for(graph: ir.Graph, options: SourceOptions) -> Tensors:
 def _fix_input_shapes(graph: ir.Graph, specs: Sequence[TensorSpec]) -> None:
     """Gives the inputs these shapes, and clears the sizes of the outputs so that they are inferred again."""
     for value, spec in zip(graph.inputs, specs, strict=True):
-        value.shape = ir.Shape(spec.shape)
+        value.shape = ir.Shape(["batch" if axis in spec.dynamic_axes else size for axis, size in enumerate(spec.shape)])
     for value in graph.outputs:
         if value.shape:
             value.shape = ir.Shape([None] * value.shape.rank())
@@ -111,6 +113,8 @@ def _input_spec(value: ir.Value, hints: Hints, options: SourceOptions, sample: A
     if sample is not None:
         defaults.update(enumerate(sample.shape[1:], start=1))
     chosen = defaults | asked
+    if len(declared) == 4 and declared[2] is declared[3] is None and {2, 3} <= chosen.keys():
+        chosen[2], chosen[3] = fitted_to_frame((chosen[2], chosen[3]), hints, options)
     shape = tuple(size or chosen.get(axis, 0) for axis, size in enumerate(declared))
     if 0 in shape or value.dtype is None:
         raise DeploykitError(
@@ -118,5 +122,5 @@ def _input_spec(value: ir.Value, hints: Hints, options: SourceOptions, sample: A
             "Give --imgsz, or samples with --data FILE.npz.",
         )
     open_axes = tuple(axis for axis, size in enumerate(declared) if size is None)
-    dynamic_axes = open_axes if options.dynamic else ()
+    dynamic_axes = tuple(axis for axis in open_axes if options.dynamic or (options.dynamic_batch and axis == 0))
     return TensorSpec(name=name_of(value), shape=shape, dtype=value.dtype.numpy().name, dynamic_axes=dynamic_axes)

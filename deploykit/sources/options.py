@@ -103,6 +103,9 @@ class SourceOptions(Options):
     imgsz: ImageSize = ImageSize("The input size, in pixels. [default: the checkpoint's]", metavar="N|HxW")
     batch: Number[int | None] = Number(int, ABOVE_ZERO, "The batch size. [default: 1]", metavar="N")
     dynamic: Switch[bool] = Switch("Let the batch size, the height and the width vary.", default=False)
+    dynamic_batch: Switch[bool] = Switch(
+        "Let only the batch size vary. An engine takes batches up to --batch.", default=False
+    )
     mean: ChannelValues = ChannelValues("The values to subtract from pixels that run from 0 to 1.", metavar="R,G,B")
     std: ChannelValues = ChannelValues("The values to divide the pixels by, after --mean.", metavar="R,G,B")
     bgr: Switch[bool | None] = Switch("The channel order that the model reads.", flags=["--bgr/--rgb"])
@@ -113,12 +116,21 @@ class SourceOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.dynamic and self.dynamic_batch:
+            raise DeploykitError(
+                "--dynamic lets the sides vary, and --dynamic-batch fixes them.", "Drop one of the two."
+            )
         if self.mean and max(self.mean) > 1:
             raise DeploykitError(
                 "--mean is above 1, but it applies to pixels already scaled to 0..1.", "Divide --mean and --std by 255."
             )
         if self.std and min(self.std) <= 0:
             raise DeploykitError("--std must be above 0.", "Give 1 for a model that does not divide its input.")
+
+    @property
+    def frame_size(self) -> tuple[int, int] | None:
+        """The height and the width of the camera's frames, for a command that has --frame."""
+        return None
 
     @property
     def sample_arrays(self) -> "Tensors":

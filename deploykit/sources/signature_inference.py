@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deploykit.core.choices import Interpolation, Precision, TaskName
+from deploykit.core.choices import Interpolation, Precision, Resize, TaskName
 from deploykit.core.errors import DeploykitError, counted
 from deploykit.core.logs import logged_stage
 from deploykit.core.record import Tensors
@@ -18,7 +18,7 @@ from deploykit.onnxkit import endings
 from deploykit.onnxkit.simulation import precision_of
 from deploykit.sources.datasets import DatasetChoice, choose_dataset, is_training_dataset
 from deploykit.sources.options import PREPROCESSING_OPTIONS, SourceOptions
-from deploykit.sources.source import Hints, Source
+from deploykit.sources.source import Hints, Source, fits_frames
 from deploykit.tasks.layouts import Layout, LayoutHints
 from deploykit.tasks.registry import find_layout, task_suggested_by
 
@@ -70,6 +70,7 @@ def infer_signature(source: Source, options: SourceOptions, fallback_task: str |
         keypoints=layout.keypoints,
         head=layout.head,
     )
+    _require_letterbox_if_fitted(signature, source.hints, options)
     return LoadedModel(
         source=source,
         signature=signature,
@@ -78,6 +79,18 @@ def infer_signature(source: Source, options: SourceOptions, fallback_task: str |
         input_notes=(*_input_notes(signature, source.hints, options), *layout.notes),
         image_notes=choice.notes,
     )
+
+
+def _require_letterbox_if_fitted(signature: Signature, hints: Hints, options: SourceOptions) -> None:
+    """The size is fitted to a --frame before the outputs can show that the model's images are stretched."""
+    preprocessing = signature.preprocessing
+    if not options.frame_size or not preprocessing or preprocessing.resize in (Resize.LETTERBOX, Resize.PAD):
+        return
+    if fits_frames(hints, options):
+        raise DeploykitError(
+            f"--frame has sized the input for a letterbox, but the model's resizing is {preprocessing.resize}.",
+            f"Add --resize {preprocessing.resize}.",
+        )
 
 
 def _example_outputs(source: Source) -> Tensors:
@@ -181,6 +194,8 @@ def _require_a_name_for_each_class(names: tuple[str, ...], classes: int | None, 
 def _input_notes(signature: Signature, hints: Hints, options: SourceOptions) -> Iterator[str]:
     shapes = ", ".join("x".join(map(str, spec.shape)) for spec in signature.inputs)
     size_origin = " (the size is the checkpoint's)" if hints.size and not options.imgsz else ""
+    if options.frame_size:
+        size_origin = ""
     yield from hints.notes
     yield f"Task: {signature.task}. Input: {shapes}{size_origin}."
     if options.dynamic and signature.takes_images and signature.inputs[0].dynamic_axes == (0,):

@@ -9,9 +9,11 @@ from typing import Any
 import onnx_ir as ir
 
 from deploykit.core import sizes
+from deploykit.core.choices import Resize
 from deploykit.core.errors import DeploykitError
 from deploykit.core.runtime import Runner
 from deploykit.core.signature import Preprocessing, TensorSpec
+from deploykit.data.preprocess import placement_of
 from deploykit.onnxkit import files, provenance
 from deploykit.sources.options import SourceOptions
 from deploykit.tasks.registry import TASKS
@@ -86,6 +88,24 @@ def as_names(recorded: object) -> tuple[str, ...]:
 def as_task(recorded: object) -> str | None:
     """Returns the task that a file records, if it is one that deploykit has."""
     return next((name for task in TASKS for name in task.task_names if name == recorded), None)
+
+
+def round_up(side: int, stride: int) -> int:
+    return math.ceil(side / stride) * stride
+
+
+def fits_frames(hints: Hints, options: SourceOptions) -> bool:
+    """Returns whether there is a --frame, and the model takes letterboxed images of any multiple of its stride."""
+    resize = options.resize or (hints.preprocessing.resize if hints.preprocessing else Resize.LETTERBOX)
+    return options.frame_size is not None and hints.stride > 1 and resize in (Resize.LETTERBOX, Resize.PAD)
+
+
+def fitted_to_frame(size: tuple[int, int], hints: Hints, options: SourceOptions) -> tuple[int, int]:
+    """Returns the least size that holds a --frame, once that is letterboxed into `size`. 1080p at 640 is 384 by 640."""
+    if options.frame_size is None or not fits_frames(hints, options):
+        return size
+    placement = placement_of(options.frame_size, size, Preprocessing(resize=Resize.LETTERBOX))
+    return round_up(placement.height, hints.stride), round_up(placement.width, hints.stride)
 
 
 def require_input_size(specs: Iterable[TensorSpec]) -> None:

@@ -14,7 +14,7 @@ from deploykit.core.record import Array, Tensors
 from deploykit.core.runtime import Runner
 from deploykit.core.signature import Signature, TensorSpec
 from deploykit.onnxkit.nodes import new_constant
-from deploykit.onnxkit.taping import append_as_module, slice_along
+from deploykit.onnxkit.taping import append_as_module, integers, slice_along
 from deploykit.sources.signature_inference import LoadedModel
 from deploykit.sources.source import with_edited_graph
 from deploykit.tasks.boxes import to_corners
@@ -127,10 +127,10 @@ def _record_rows(tape: Tape, dense: ir.Value, head: _DenseHead, count: int) -> i
 
     class_scores = _record_class_scores(tape, dense, head, head.field_axis)
     scores = tape.op("ReduceMax", [class_scores], {"axes": [head.field_axis], "keepdims": 0})
-    best_scores, best_indices = tape.op_multi_out("TopK", [scores, _integers(count)], num_outputs=2)
-    best_scores = tape.op("Unsqueeze", [best_scores, _integers(_ROW_FIELD_AXIS)])
-    best_indices = tape.op("Unsqueeze", [best_indices, _integers(_ROW_FIELD_AXIS)])
-    best_indices = tape.op("Expand", [best_indices, _integers(1, 1, head.field_count)])
+    best_scores, best_indices = tape.op_multi_out("TopK", [scores, integers(count)], num_outputs=2)
+    best_scores = tape.op("Unsqueeze", [best_scores, integers(_ROW_FIELD_AXIS)])
+    best_indices = tape.op("Unsqueeze", [best_indices, integers(_ROW_FIELD_AXIS)])
+    best_indices = tape.op("Expand", [best_indices, integers(1, 1, head.field_count)])
     picked = tape.op("GatherElements", [candidates, best_indices], {"axis": 1})
 
     boxes = _record_fields(tape, picked, _BOX)
@@ -168,10 +168,6 @@ def _record_corners(tape: Tape, picked: ir.Value) -> ir.Value:
 
 def _record_fields(tape: Tape, candidates: ir.Value, fields: slice, axis: int = _ROW_FIELD_AXIS) -> ir.Value:
     return slice_along(tape, candidates, fields.start, fields.stop, axis=axis)
-
-
-def _integers(*numbers: int) -> ir.Value:
-    return new_constant(np.array(numbers))
 
 
 def _reference_with_rows(reference: Runner, head: _DenseHead, count: int) -> Runner:

@@ -34,6 +34,9 @@ class Int8Support:
     unsigned: bool = False
     largest_dense_weight: int = 127  # The largest integer weight of a convolution that sums over channels.
     has_float_outputs: bool = True  # If not, a convolution runs in INT8 only when Q/DQ follows it at once.
+    # If set, a Q fuses into the convolution before it as `FusedConv` says, and any other change between INT8 and float
+    # is a kernel of its own. The rewrites, the placement and the search then all work to avoid those.
+    counts_reformats: bool = True
     fallback_copies: float = 0  # How often a tensor is copied between an INT8 layer and a float one.
     opset: int | None = None  # The opset of an INT8 graph, if that is not the target's own.
     # The shares of the multiply-adds to keep in INT8. Each is tried only if the one before it misses the budget.
@@ -73,6 +76,7 @@ class Target(ABC):
     opset: int = 17
     operators: frozenset[str] | None = None  # The operators that it runs. None stands for every standard one.
     knows_its_operators: bool = True  # If not, it shows what it lacks only when it converts a graph.
+    picks_bytes: bool = False  # Whether it resizes a frame fastest by gathering bytes, and not with a Resize.
     int8: Int8Support = Int8Support()
     triton_backend: TritonBackend = TritonBackend.ONNXRUNTIME  # What Triton serves its bundles with by default.
 

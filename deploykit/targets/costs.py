@@ -40,6 +40,9 @@ class CostModel(Protocol):
     def with_fp16_pconv(self) -> "CostModel":
         """Returns the cost model for a graph in which the PConvs are kept in FP16, and the other layers are INT8."""
 
+    def with_reformats(self) -> "CostModel":
+        """Returns the cost model for an INT8 graph, which charges for the forms that make a layer write floats."""
+
     def working_time(self, layer: ir.Node, /) -> float:
         """Returns the microseconds that a layer takes, beyond the fixed cost of launching it."""
 
@@ -68,6 +71,8 @@ class Roofline:
     alignment: int  # Channels are padded to a multiple of this.
     slice_passes: float  # How often a Slice moves its data, changes of layout included.
     pconv_handicap: float = 1  # How many times slower a PConv's arithmetic and traffic are than any other layer's.
+    charges_reformats: bool = False  # Whether the graph is INT8, and a layer that writes floats costs more kernels.
+    adds_after_activation: bool = False  # Whether a layer can fuse a residual Add that follows its activation.
     fuses_concat: bool  # Whether a layer or a Slice can write straight into its part of a Concat.
 
     def __call__(self, nodes: Collection[ir.Node], /) -> float:
@@ -75,6 +80,9 @@ class Roofline:
 
     def with_fp16_pconv(self) -> "Roofline":
         return replace(self, pconv_handicap=_INT8_SPEEDUP)
+
+    def with_reformats(self) -> "Roofline":
+        return replace(self, charges_reformats=True)
 
     def working_time(self, layer: ir.Node, /) -> float:
         return self._time(layer) - self.launch
@@ -89,13 +97,32 @@ class Roofline:
         if has_trait(node, Trait.VIEW) or _is_fused_activation(node):
             return 0
         op_type = node.op_type
-        if op_type == "Add" and _is_fused_residual(node):
+        if op_type == "Add" and self._is_fused_residual(node):
             return _total_elements(node.outputs) / self.bandwidth
         if op_type == "Concat":
             return self._concat_time(node)
         if op_type in ("Slice", "Split", "Gather"):
             return self._slice_time(node)
-        return self._layer_time(node)
+        return self._layer_time(node) + self._reformat_time(node)
+
+    def _reformat_time(self, node: ir.Node) -> float:
+        """An activation or a scale after a Concat fuses into no layer, so the data leaves INT8 and enters it again."""
+        is_elementwise = has_trait(node, Trait.FUSES_INTO_LAYER) or node.op_type == "BatchNormalization"
+        if not self.charges_reformats or not is_elementwise or len(variables(node)) != 1:
+            return 0
+        concat = made_by(variables(node)[0], "Concat")
+        return sum(map(self.conversion, (*operands(concat), *concat.outputs))) if concat else 0
+
+    def _is_fused_residual(self, add: ir.Node) -> bool:
+        """Returns whether the layer before this Add can add the other operand as it writes its own output."""
+        terms = variables(add)
+        return len(terms) == 2 and any(self._ends_a_layer(term) for term in terms if len(term.uses()) == 1)
+
+    def _ends_a_layer(self, value: ir.Value) -> bool:
+        maker = value.producer()
+        is_activated = self.adds_after_activation and maker is not None and in_activation(maker)
+        activation = activation_before(value) if is_activated else None
+        return made_by(activation.input if activation else value, *operators_with(Trait.HAS_KERNEL)) is not None
 
     def _concat_time(self, concat: ir.Node) -> float:
         parts = operands(concat)
@@ -176,16 +203,6 @@ def _is_fused_activation(node: ir.Node) -> bool:
     if not opens_activation(node):
         return True
     return made_by(variables(node)[0], *operators_with(Trait.HAS_KERNEL), "Add") is not None
-
-
-def _is_fused_residual(add: ir.Node) -> bool:
-    """Returns whether the layer before this Add can add the other operand as it writes its own output."""
-    terms = variables(add)
-    return len(terms) == 2 and any(map(_is_layer_output_with_one_use, terms))
-
-
-def _is_layer_output_with_one_use(value: ir.Value) -> bool:
-    return made_by(value, *operators_with(Trait.HAS_KERNEL)) is not None and len(value.uses()) == 1
 
 
 def _is_only_concatenated(value: ir.Value) -> bool:

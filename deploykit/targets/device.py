@@ -1,7 +1,7 @@
 """The kind of target whose engine is built on the device that runs it. Elsewhere, the gate simulates it."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from deploykit.targets.results import EngineAudit
 
 # The oldest opset that every weakly typed TensorRT reads, and the first in which Q/DQ nodes take FP16.
 OPSETS = {Dialect.WEAK: 17, Dialect.STRONG: 19}
+BUILD_LOG = "build.log"
 
 
 class CannotRunError(DeploykitError):
@@ -36,6 +37,8 @@ class BuildJob:
     stride: int = 1  # A dynamic height or width must be a multiple of this.
     options: EngineOptions = field(default_factory=EngineOptions)
     progress: Progress = SILENT
+    write_log: Callable[[str], object] = lambda _: None  # It takes the builder's own output, which the bundle keeps.
+    note: Callable[[str], None] = lambda _: None  # It takes a sentence for the user.
 
 
 class DeviceTarget(Target):
@@ -101,8 +104,8 @@ class DeviceTarget(Target):
         return self.engine_file
 
     def engine_patterns(self) -> list[str]:
-        """Returns the patterns of all the engines that `build` may write, which a new export removes."""
-        return [self.engine_file, marked(self.engine_file, "failed"), marked(self.engine_file, "unverified")]
+        """Returns the patterns of all the files that `build` may write, which a new export removes."""
+        return [self.engine_file, marked(self.engine_file, "failed"), marked(self.engine_file, "unverified"), BUILD_LOG]
 
     def describe_device(self, origin: EngineOrigin) -> str:
         return origin.device or ""

@@ -2,8 +2,9 @@
 
 import importlib.metadata
 import platform
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import psutil
 
@@ -12,15 +13,19 @@ from deploykit.core.optional import imported
 from deploykit.targets import jetson
 from deploykit.targets.results import HealthCheck
 from deploykit.targets.tensorrt import cuda, library
+from deploykit.targets.tensorrt.log import listening
 
 # A builder that runs out of memory is killed with no message. The limit is set by judgement: a higher one would refuse
 # small boards that can build.
 _LEAST_FREE_GIB = 1.5
-# These two tables give the fix for each package that is missing.
-_REQUIRED = {
-    "onnxruntime": "Run `pip install onnxruntime`, or on a Jetson install NVIDIA's onnxruntime-gpu.",
-    "cv2": "Run `pip install opencv-python-headless`. A Jetson's own OpenCV needs --system-site-packages and numpy<2.",
-}
+_INSTALL_ONNXRUNTIME = "Run `pip install onnxruntime`, or on a Jetson install NVIDIA's onnxruntime-gpu."
+_TURN_CORES_ON = (
+    "It aborts while CPU cores are turned off. Choose a power mode that has all of them, with `sudo nvpmodel -m N`. "
+    "Building and running an engine work without it."
+)
+_INSTALL_OPENCV = (
+    "Run `pip install opencv-python-headless`. A Jetson's own OpenCV needs --system-site-packages and numpy<2."
+)
 _OPTIONAL = {
     "torch": "To export a checkpoint here, run `pip install torch`.",
     "openvino": "For --target openvino, run `pip install openvino`.",
@@ -47,14 +52,28 @@ def _installed_version(distribution: str) -> str | None:
         return None
 
 
-def _imported_version(module: str, fix: str) -> str:
-    return str(imported(module, fix).__version__)
+def _onnxruntime_state() -> str:
+    """It is imported in another process, since that import can abort."""
+    script = "import onnxruntime; print(onnxruntime.__version__)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    if done.returncode == 0:
+        return done.stdout.strip()
+    reason = (done.stderr.strip() or f"exit code {done.returncode}").splitlines()[-1]
+    has_aborted = done.returncode < 0 and jetson.board() and jetson.has_cores_turned_off()
+    fix = _TURN_CORES_ON if has_aborted else _INSTALL_ONNXRUNTIME
+    raise DeploykitError(f"onnxruntime cannot be imported: {reason}.", fix)
+
+
+def _opencv_state() -> str:
+    cv2 = imported("cv2", _INSTALL_OPENCV)
+    has_gstreamer = cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER)
+    return f"{cv2.__version__}, {'with' if has_gstreamer else 'without'} GStreamer"
 
 
 def _package_checks() -> Iterator[HealthCheck]:
     yield HealthCheck(topic="Python", state=f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    for module, fix in _REQUIRED.items():
-        yield _check_by_trying(module, partial(_imported_version, module, fix))
+    yield _check_by_trying("onnxruntime", _onnxruntime_state, blocks=jetson.board() is None)
+    yield _check_by_trying("cv2", _opencv_state)
     if _installed_version("onnxruntime") and _installed_version("onnxruntime-gpu"):
         yield HealthCheck(
             topic="onnxruntime",
@@ -77,14 +96,13 @@ def _gpu_checks() -> Iterator[HealthCheck]:
     # A workstation with a GPU may only ever export, so these problems block on a board alone.
     on_board = jetson.board() is not None
     yield _check_by_trying("GPU", cuda.gpu_name, blocks=on_board)
-    yield _check_by_trying("CUDA graphs", lambda: cuda.graph_bindings().__name__, blocks=on_board)
     yield _check_by_trying("TensorRT", _tensorrt_state, blocks=on_board)
 
 
 def _tensorrt_state() -> str:
     trt = library.load(rtx=False)
-    log = library.Log(trt)
-    builder = log.start(trt.Builder)
+    with listening(trt) as log:
+        builder = log.start(trt.Builder)
     return f"{trt.__version__}, with {builder.num_DLA_cores} DLA cores"
 
 
@@ -99,14 +117,17 @@ def _power_mode_check() -> HealthCheck:
     mode = jetson.power_mode() or "unknown"
     if "MAXN" in mode:
         return HealthCheck(topic="Power mode", state=mode)
-    fix = "For full speed, choose a MAXN mode with `sudo nvpmodel -m N`, then run `sudo jetson_clocks`."
+    fix = (
+        "For full speed, choose a MAXN mode with `sudo nvpmodel -m N` before you build, then run `sudo jetson_clocks`."
+    )
     return HealthCheck(topic="Power mode", state=mode, fix=fix)
 
 
 def _memory_check() -> HealthCheck:
-    free_gib = (psutil.virtual_memory().available + psutil.swap_memory().free) / 2**30
-    state = f"{free_gib:.1f} GiB free, with swap"
+    """Swap does not count, since the GPU's memory cannot be swapped out."""
+    free_gib = psutil.virtual_memory().available / 2**30
+    state = f"{free_gib:.1f} GiB free"
     if free_gib >= _LEAST_FREE_GIB:
         return HealthCheck(topic="Memory", state=state)
-    fix = "Close programs, leave the desktop with `sudo init 3`, or add swap."
+    fix = "Close programs, or leave the desktop with `sudo init 3`."
     return HealthCheck(topic="Memory", state=state, fix=fix, blocks=True)

@@ -59,7 +59,8 @@ def require_same_origin(path: Path, origin: EngineOrigin, here: EngineOrigin) ->
         raise DeploykitError(
             f"{path} was built with {origin.builder} for {origin.device or 'an unknown GPU'}, "
             f"and this is {here.builder} on {here.device or 'an unknown GPU'}.",
-            "An engine loads only where it was built. Run `deploykit build` on this device.",
+            "An engine loads only where it was built. Run `deploykit build` on this device. "
+            "A Jetson's power mode can turn multiprocessors off, so choose the mode first.",
         )
 
 

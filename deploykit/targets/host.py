@@ -35,6 +35,7 @@ CPU_COST_ALIGNED_TO_8 = replace(CPU_COST, alignment=8)
 CPU_COST_OF_NARROW_LAYERS = replace(CPU_COST, launch=8, bandwidth=3e3)
 CPU_INT8 = Int8Support(
     unsigned=True,
+    counts_reformats=False,
     # Without VNNI, x86 adds each pair of products in 16 bits, and saturates. With 7-bit weights, no pair can.
     largest_dense_weight=63,
     # A float layer among integer ones costs a CPU much, so the search starts nearer to full INT8.

@@ -21,8 +21,8 @@ class TritonBackend(Choice):
 
 
 TARGET = Text(
-    "Where the model will run, such as jetpack5, jetpack6, jetpack7, tensorrt, onnxruntime, openvino or ncnn. "
-    "[default: a Jetson's own JetPack, and jetpack6 elsewhere]",
+    "Where the model will run, such as jetpack5, jetpack6.0, jetpack6, jetpack7, tensorrt, onnxruntime, openvino or "
+    "ncnn. [default: a Jetson's own JetPack, and jetpack6 elsewhere]",
     metavar="NAME",
 )
 ENGINE_FILE = OptionalPath("An engine that was built from the bundle.", metavar="FILE")

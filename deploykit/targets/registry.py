@@ -9,12 +9,13 @@ from deploykit.targets.device import DeviceTarget
 from deploykit.targets.ncnn.target import Ncnn
 from deploykit.targets.onnxruntime.target import OnnxRuntime
 from deploykit.targets.openvino.target import OpenVino
-from deploykit.targets.tensorrt.target import JetPack5, JetPack6, JetPack7, TensorRT
+from deploykit.targets.tensorrt.target import JetPack5, JetPack6, JetPack7, JetPack60, TensorRT
 
 TARGETS: dict[str, Target] = {
     target.name: target
     for target in (
         JetPack5(),
+        JetPack60(),
         JetPack6(),
         JetPack7(),
         TensorRT(),

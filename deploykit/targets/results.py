@@ -5,6 +5,7 @@ from typing import NamedTuple
 from deploykit.core.checks import Check
 from deploykit.core.choices import Precision
 from deploykit.core.record import Record
+from deploykit.onnxkit.audit import Int8Fusion
 
 
 class EngineLayer(Record):
@@ -14,6 +15,11 @@ class EngineLayer(Record):
     kind: str
     precision: Precision | None  # The precision of its first input, or None if the inspector does not show it.
     nodes: tuple[str, ...]  # The names of the ONNX nodes that were fused into it.
+    output_precision: Precision | None = None
+
+    @property
+    def is_reformat(self) -> bool:
+        return self.kind == "Reformat"
 
 
 class EngineAudit(NamedTuple):
@@ -23,6 +29,7 @@ class EngineAudit(NamedTuple):
     checks: tuple[Check, ...]
     unconfirmed: tuple[str, ...]  # The pinned nodes whose precision cannot be seen. No check counts them.
     notes: tuple[str, ...]
+    fusion: Int8Fusion | None = None
 
 
 class HealthCheck(Record):

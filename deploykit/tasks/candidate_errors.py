@@ -74,7 +74,7 @@ def distance(wanted: Tensors, got: Tensors, signature: Signature, prototypes: tu
         errors += _keypoint_errors(wanted, got, signature.keypoints)
     total = np.square(wanted_scores - scores_of(got)).sum() + (weights * errors).sum()
     if prototypes:
-        total += _mask_error(wanted, got, weights, prototypes, signature.inputs[0].size)
+        total += _mask_error(wanted, got, weights, prototypes, signature.network_size)
     return float(total)
 
 

@@ -92,7 +92,7 @@ class Detection(Task):
         fields = {}
         for part in self._field_parts:
             fields[part.name] = np.atleast_3d(part.of(outputs)).swapaxes(part.axis or _FIELD_AXIS, _FIELD_AXIS)[row]
-        return in_common_form(fields, self.head, self.signature.inputs[0].size)
+        return in_common_form(fields, self.head, self.signature.network_size)
 
     def _found(self, outputs: Tensors, row: int, lowest: float, *, every_class: bool) -> FoundObjects:
         fields = scoring_above(self._fields(outputs, row), lowest, every_class=every_class)
@@ -125,7 +125,7 @@ class Detection(Task):
             visibilities = keypoints[..., 2:]
             return replace(detections, keypoints=np.concatenate([positions, visibilities], 2))
         if found.prototypes is not None:
-            masks = assemble_masks(corners, fields["masks"], found.prototypes, signature.inputs[0].size, view)
+            masks = assemble_masks(corners, fields["masks"], found.prototypes, signature.network_size, view)
             return replace(detections, masks=masks)
         return detections
 
@@ -148,7 +148,7 @@ class Detection(Task):
         if signature.keypoints:
             return boxes, KeypointMap(signature.keypoints)
         if signature.part("prototypes"):
-            return boxes, MaskMap(signature.inputs[0].size)
+            return boxes, MaskMap(signature.network_size)
         return (boxes, RotatedMap()) if signature.part("angles") else (boxes,)
 
     def label_reader(self, dataset: Dataset) -> LabelReader | None:
@@ -181,9 +181,7 @@ class Detection(Task):
         if detail := details.DETAILS.get(self.signature.task):
             # The candidate's list is longer, so that a close call in the ranking loses no match.
             sides = (wanted.best(_MOST_DETAILS_COMPARED), got.best(2 * _MOST_DETAILS_COMPARED))
-            mismatches = detail.mismatches(
-                *(self._in_image(side, View(self.signature.inputs[0].size)) for side in sides)
-            )
+            mismatches = detail.mismatches(*(self._in_image(side, View(self.signature.network_size)) for side in sides))
         return _DetectionDifference(
             forward=matching.counterparts(wanted, candidate),
             backward=matching.counterparts(got, reference),
@@ -253,4 +251,4 @@ class Detection(Task):
         for part in self._field_parts:
             values = part_of(outputs, part)
             fields[part.name] = values.reshape(*values.shape[:2], -1).swapaxes(part.axis or _FIELD_AXIS, _FIELD_AXIS)
-        return tensors_in_common_form(fields, self.head, self.signature.inputs[0].size)
+        return tensors_in_common_form(fields, self.head, self.signature.network_size)

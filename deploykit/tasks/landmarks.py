@@ -99,7 +99,7 @@ class Landmarks(Task):
         """Returns x and y of each point in the input's pixels, whether the model gives those or fractions."""
         points = np.array(self._first_output(outputs)[row], np.float32).reshape(-1, 2)
         if np.median(np.abs(points)) < _LARGEST_FRACTION:
-            height, width = self.signature.inputs[0].size
+            height, width = self.signature.network_size
             return points * (width, height)
         return points
 

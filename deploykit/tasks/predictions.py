@@ -8,6 +8,8 @@ import cv2
 import numpy as np
 
 from deploykit.core.record import Array, Tensors
+from deploykit.core.signature import Signature
+from deploykit.data.preprocess import Placement, Rectangle
 
 _LEAST_VISIBILITY = 0.5  # A keypoint is drawn if it is at least as likely to be visible as not.
 _CLASSES_DRAWN = 3  # Set by judgement. More captions would hide the image.
@@ -22,6 +24,19 @@ class View(NamedTuple):
     size: tuple[int, ...]  # The image's height and width.
     scale: tuple[float, float] = (1, 1)
     offset: tuple[float, float] = (0, 0)
+
+    @classmethod
+    def of(cls, size: tuple[int, ...], placement: Placement) -> "View":
+        """Returns the view of an image of this height and width, which lies at `placement` in the input."""
+        scale_x = size[1] / placement.width
+        scale_y = size[0] / placement.height
+        return cls(size, (scale_x, scale_y), (-placement.left * scale_x, -placement.top * scale_y))
+
+    @classmethod
+    def of_input(cls, signature: Signature) -> "View":
+        """Returns the view of an image that is the graph's whole input."""
+        height, width = signature.inputs[0].size
+        return cls.of((height, width), Placement.of(Rectangle(0, 0, width, height), signature))
 
     def to_image(self, points: Array) -> Array:
         """Maps x and y from the input's pixels to the image's."""

@@ -87,7 +87,7 @@ class SemanticSegmentation(Task):
     def decode(self, outputs: Tensors, row: int) -> Array:
         """Returns the class of each of the input's pixels. A smaller map of scores is first enlarged, bilinearly."""
         channels = self._channels(outputs)[row]
-        height, width = self.signature.inputs[0].size
+        height, width = self.signature.network_size
         if self._part.discrete:
             classes = channels[0].astype(np.uint16)
             return np.asarray(cv2.resize(classes, (width, height), interpolation=cv2.INTER_NEAREST_EXACT))
@@ -136,7 +136,7 @@ class SemanticSegmentation(Task):
 
     def _in_input(self, mask: Array | None, image: PlacedImage) -> Array:
         """Returns the true class of each of the input's pixels. A border, and an image with no mask, have none."""
-        input_size = self.signature.inputs[0].size
+        input_size = self.signature.network_size
         if mask is None:
             return np.full(input_size, NO_LABEL)
         classes = image.resampled(mask.astype(np.int32), input_size, outside=NO_LABEL)

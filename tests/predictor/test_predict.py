@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 
 import cv2
@@ -115,6 +116,17 @@ def test_bench_splits_the_time_into_stages(plain):
     speed = json.loads(run("bench", plain, "--seconds", 0.01, "--image", IMAGE, "--json").stdout)["speed"]
     assert list(speed["stages"]) == ["preprocess", "inference", "postprocess", "total"]
     assert all(0 < stage["median"] <= stage["p99"] for stage in speed["stages"].values())
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
+def test_the_profile_puts_a_heavy_module_first(target):
+    light, heavy = nn.Conv2d(3, 64, 1), nn.Conv2d(64, 64, 9)  # The second has over a thousand times the work.
+    model = nn.Sequential(OrderedDict(light=light, relu=nn.ReLU(), heavy=heavy))
+    folder = deploykit.export(model, imgsz=48, mean=0, task="tensors", target=target).folder
+    modules = deploykit.bench(folder, profile=True, seconds=0.01, threads=1).modules
+    assert modules[0].module == "heavy"
+    assert {each.module for each in modules} & {"light", "relu"}
+    assert "heavy" in run("bench", folder, "--profile", "--seconds", 0.01).stdout
 
 
 def test_bound_inputs_and_outputs_run_the_graph_that_a_gpu_provider_gets(bundle):

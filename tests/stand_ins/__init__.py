@@ -20,7 +20,7 @@ def install(monkeypatch, version, *, cuda=True):
     gpu = Cuda() if cuda else None
     tensorrt = TensorRT(version, gpu)
     # None in `sys.modules` makes an import fail.
-    cuda_modules = gpu.modules if gpu else {"pycuda": None, "pycuda.driver": None}
+    cuda_modules = gpu.modules if gpu else dict.fromkeys(["cuda", "cuda.bindings", "cuda.bindings.driver"])
     for name, module in {"tensorrt": tensorrt.trt, **cuda_modules}.items():
         monkeypatch.setitem(sys.modules, name, module)
     Path("release").write_text("# R36 (release), REVISION: 4.3, GCID: 1, BOARD: generic, EABI: aarch64\n")

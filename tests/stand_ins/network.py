@@ -36,6 +36,11 @@ class Network:
         is_typed_fp16 = self._types.get(node.output[0]) == TensorProto.FLOAT16
         return "Half" if is_typed_fp16 or self._builder_chooses_fp16(node) else "Float"
 
+    def output_precision(self, node):
+        """This builder fuses a Q only if that is the sole reader of a node's output."""
+        readers = {other.op_type for other in self.graph.node if node.output[0] in other.input}
+        return "Int8" if readers == {"QuantizeLinear"} else "Float"
+
     def _is_int8(self, node):
         return node.op_type == "Conv" and self._dequantized.issuperset(node.input[:2])
 

@@ -36,6 +36,7 @@ class TensorRT:
         # A test may set these.
         self.dla_cores = 0
         self.build_error = None
+        self.build_warning = None
         self.during_build = lambda: None
         self.obeys_pins = True
         self.creates_contexts = True
@@ -46,15 +47,21 @@ class TensorRT:
         # These are records. `_builder` and `_parser` add those of the latest build.
         self.engines_loaded = 0
         self.was_cancelled = False
+        self.loggers = set()
+        self.has_plugins = False
 
         enums = {name: _new_enum(name, members) for name, members in self.names.items() if "=" in members}
-        severity = enum.IntEnum("Severity", ["INTERNAL_ERROR", "ERROR", "WARNING"])
-        bases = {"ILogger": type("ILogger", (), {"Severity": severity}), "IProgressMonitor": type("Monitor", (), {})}
+        severity = enum.IntEnum("Severity", ["INTERNAL_ERROR", "ERROR", "WARNING", "INFO"])
+        bases = {
+            "ILogger": type("ILogger", (), {"Severity": severity}),
+            **{name: type(name, (), {}) for name in ("IProgressMonitor", "IProfiler")},
+        }
         self.trt = new_module(
             "tensorrt",
             __version__=version,
             float32=enums["DataType"].FLOAT,
             float16=enums["DataType"].HALF,
+            init_libnvinfer_plugins=lambda logger, namespace: setattr(self, "has_plugins", True),
             Builder=self._builder,
             OnnxParser=self._parser,
             Runtime=self._runtime,
@@ -81,6 +88,7 @@ class TensorRT:
     # Building
 
     def _builder(self, logger):
+        self.loggers.add(logger)
         self.flags = set()
         self.layers = []
         self.profiles = {}
@@ -140,15 +148,20 @@ class TensorRT:
         return self._new(
             "ILayer",
             name=name,
+            num_inputs=0,
             num_outputs=1,
             precision=None,
-            get_output=lambda _: self._new("ITensor", dtype=self.trt.float32),
+            get_input=None,
+            get_output=lambda _: self._new("ITensor", name=name, dtype=self.trt.float32),
             set_output_type=lambda _, dtype: self.output_types.update({name: dtype}),
         )
 
     def _build(self, logger):
         pinned = [layer for layer in self.layers if getattr(layer, "precision", None) is not None]
         pins = {layer.name: layer.precision.name for layer in pinned}
+        logger.log(self.trt.ILogger.Severity.INFO, f"Building {len(self.layers)} layers.")
+        if self.build_warning:
+            logger.log(self.trt.ILogger.Severity.WARNING, self.build_warning)
         if reason := self.build_error or self._why_unbuildable(pins):
             self._log_error(logger, reason)
             return None
@@ -157,6 +170,8 @@ class TensorRT:
             self.during_build()
             self.was_cancelled = not monitor.step_complete("Building", 0)
             monitor.phase_finish("Building")
+        else:
+            self.during_build()
         if self.was_cancelled:
             return None
         # A builder that does not obey gives every pinned layer the other precision.
@@ -187,8 +202,13 @@ class TensorRT:
     # Running
 
     def _runtime(self, logger):
+        self.loggers.add(logger)
+
         def deserialize(content):
             self.engines_loaded += 1
+            if not content.startswith(MAGIC):
+                self._log_error(logger, "Magic tag does not match")
+                return None
             first_line, _, model_bytes = content.removeprefix(MAGIC).partition(b"\n")
             header = json.loads(first_line)
             if header["version"] != self.trt.__version__:
@@ -223,21 +243,27 @@ class TensorRT:
         """Returns the inspector's JSON, with one layer for each node. `test_inspector.py` has fused layers."""
         nodes = [node for node in network.graph.node if node.op_type in self.inspected_operators]
         if self.has_layer_details:
-            layers = [self._describe_layer(node, network.precision(node)) for node in nodes]
+            layers = [
+                self._describe_layer(node, network.precision(node), network.output_precision(node)) for node in nodes
+            ]
         else:
             layers = [node.name for node in nodes]
         return json.dumps({"Layers": layers}).replace("\\u001f", "\x1f")
 
-    def _describe_layer(self, node, precision):
-        is_convolution = node.op_type == "Conv"
-        if self.major > 10:
-            layer_type = "correlation" if is_convolution else "kgen"
-            first_input = {"Datatype": precision, "Format": "Linear"}
-        else:
-            layer_type = "CaskConvolution" if is_convolution else "PointWiseV2"
-            first_input = {"Format/Datatype": FORMATS_BEFORE_11[precision]}
-        metadata = f"[ONNX Layer: {node.name}]\x1f[ONNX Layer: its activation]"
-        return {"Name": node.name, "LayerType": layer_type, "Inputs": [first_input], "Metadata": metadata}
+    def _describe_layer(self, node, precision, output_precision):
+        def tensors(own):
+            if self.major > 10:
+                return [{"Datatype": own, "Format": "Linear"}]
+            return [{"Format/Datatype": FORMATS_BEFORE_11[own]}]
+
+        convolution, other = ("correlation", "kgen") if self.major > 10 else ("CaskConvolution", "PointWiseV2")
+        return {
+            "Name": node.name,
+            "LayerType": convolution if node.op_type == "Conv" else other,
+            "Inputs": tensors(precision),
+            "Outputs": tensors(output_precision),
+            "Metadata": f"[ONNX Layer: {node.name}]\x1f[ONNX Layer: its activation]",
+        }
 
     def _context(self, network, dtypes):
         session = network.session()
@@ -267,15 +293,20 @@ class TensorRT:
             return {name: DeviceTensor(addresses[name], shape, dtypes[name]) for name, shape in shapes.items()}
 
         def execute(stream):
+            if profiler := getattr(context, "profiler", None):
+                for node in network.graph.node:
+                    if node.op_type in self.inspected_operators:
+                        profiler.report_layer_time(node.name, 1.0 if node.op_type == "Conv" else 0.25)
             return self.gpu.launch(stream, on_device(input_shapes), on_device(output_shapes()), compute)
 
-        return self._new(
+        context = self._new(
             "IExecutionContext",
             set_input_shape=set_input_shape,
             get_tensor_shape=lambda name: output_shapes()[name],
             set_tensor_address=addresses.__setitem__,
             execute_async_v3=execute,
         )
+        return context
 
 
 def _new_enum(name, members):

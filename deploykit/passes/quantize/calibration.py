@@ -1,7 +1,7 @@
 """Runs the calibration images through a model once, and keeps all that a plan for any choice of layers needs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from deploykit.onnxkit.activations import activation_after
 from deploykit.onnxkit.nodes import attribute, is_depthwise, name_of, operands
 from deploykit.passes.quantize import placement, statistics
 from deploykit.passes.quantize.equalization import Equalized
+from deploykit.passes.quantize.fusion import Fusions
 from deploykit.passes.quantize.rounding import INT8_MAX, round_weights
 from deploykit.passes.quantize.scales import QuantizationParameters, choose_parameters
 from deploykit.passes.quantize.statistics import Histogram, PatchMoments
@@ -60,11 +61,16 @@ class Calibration:
     model: ir.Model  # The float model, with the weights from before equalization.
     quantizable: Sequence[ir.Node]  # The convolutions that may be INT8.
     support: Int8Support
+    fusions: Fusions | None  # A target that does not count reformats has none.
     equalized: Equalized
     histograms: Mapping[ir.Value, Histogram]
     # These are the parameters with every quantizable layer in INT8, and with the default settings.
     default_parameters: Mapping[ir.Value, QuantizationParameters]
     rounded_weights: Mapping[ir.Node, RoundedWeights]
+
+    def quantized_skips(self, convs: Collection[ir.Node]) -> dict[ir.Node, ir.Value]:
+        """Returns the skip inputs to quantize when these convolutions are INT8, each by the one that it is added to."""
+        return self.fusions.quantized_skips(set(convs)) if self.fusions else {}
 
 
 def calibrate(
@@ -77,7 +83,9 @@ def calibrate(
 ) -> Calibration:
     """Collects a histogram of every tensor that may be quantized, and rounds the weights of every quantizable layer."""
     outputs = placement.quantized_outputs(model.graph, quantizable, quantizable, support)
-    histograms = _empty_histograms(placement.inputs_of(quantizable), outputs, equalized, images)
+    fusions = Fusions(model.graph, quantizable) if support.counts_reformats else None
+    skips = list(fusions.quantized_skips(set(quantizable)).values()) if fusions else []
+    histograms = _empty_histograms(placement.inputs_of(quantizable), [*outputs, *skips], equalized, images)
     moments = {conv: PatchMoments(conv, len(images)) for conv in quantizable}
     batches = progress.track(images, "Calibrating", len(images))
     for tensors in statistics.observe(equalized.model, map(name_of, histograms), batches):
@@ -86,7 +94,9 @@ def calibrate(
         for conv in quantizable:
             moments[conv].add(tensors[name_of(operands(conv)[0])])
 
-    parameters = choose_parameters(model.graph, quantizable, histograms, support, DEFAULT_SETTINGS.clipping_weight)
+    parameters = choose_parameters(
+        model.graph, quantizable, skips, histograms, support, DEFAULT_SETTINGS.clipping_weight
+    )
 
     def round_both_ways(conv: ir.Node) -> RoundedWeights:
         weights = equalized.weights_of(conv)
@@ -104,6 +114,7 @@ def calibrate(
         model=model,
         quantizable=quantizable,
         support=support,
+        fusions=fusions,
         equalized=equalized,
         histograms=histograms,
         default_parameters=parameters,
@@ -112,11 +123,11 @@ def calibrate(
 
 
 def _empty_histograms(
-    inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], equalized: Equalized, images: ImageSet
+    inputs: Sequence[ir.Value], others: Sequence[ir.Value], equalized: Equalized, images: ImageSet
 ) -> dict[ir.Value, Histogram]:
     """Returns a histogram of the right span for each tensor. Equalization has measured only the inputs' peaks."""
     histograms = {value: Histogram(float(equalized.channel_peaks[name_of(value)].max())) for value in inputs}
-    unmeasured = [value for value in outputs if value not in histograms]
+    unmeasured = [value for value in others if value not in histograms]
     if unmeasured:
         peaks = statistics.peaks(equalized.model, images.first(_PEAK_IMAGES))
         for value in unmeasured:

@@ -27,9 +27,9 @@ def groups_sharing_a_scale(values: Collection[ir.Value]) -> list[list[ir.Value]]
     return sharing.groups(values)
 
 
-def data_movement_nodes(graph: ir.Graph, convs: Collection[ir.Node]) -> list[ir.Node]:
-    """Returns the nodes, such as a Concat, that move data for INT8 readers alone. The last in the graph comes first."""
-    int8_readers = set(convs)
+def data_movement_nodes(graph: ir.Graph, layers: Collection[ir.Node]) -> list[ir.Node]:
+    """Returns the nodes, such as a Concat, that move data for INT8 layers alone. The last in the graph comes first."""
+    int8_readers = set(layers)
     found = []
     for node in reversed(graph):
         if not moves_int8(node) or any(value.is_graph_output() for value in node.outputs):

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from deploykit.core.choices import Precision
 from deploykit.core.plan import LayerPlan, Plan, TensorPlan, Weights
-from deploykit.onnxkit.int8_paths import data_inputs
+from deploykit.onnxkit.int8_paths import data_inputs, fused_with
 from deploykit.onnxkit.nodes import name_of, operands
 from deploykit.passes.quantize import activation_folding, placement
 from deploykit.passes.quantize.calibration import DEFAULT_SETTINGS, Calibration, CalibrationSettings
@@ -18,8 +18,9 @@ _BOUND_TOLERANCE = 1.001
 
 def write_plan(calibration: Calibration, convs: Collection[ir.Node], settings: CalibrationSettings) -> Plan:
     """Returns the plan with these convolutions in INT8, and with scales that are chosen for just these."""
+    skips = calibration.quantized_skips(convs).values()
     parameters = choose_parameters(
-        calibration.model.graph, convs, calibration.histograms, calibration.support, settings.clipping_weight
+        calibration.model.graph, convs, skips, calibration.histograms, calibration.support, settings.clipping_weight
     )
     return _write(calibration, convs, parameters, placed_among=convs, denoise=settings.denoise)
 
@@ -48,12 +49,15 @@ def _write(
     support = calibration.support
 
     # Find the nodes that read INT8, and the tensors that are quantized for them.
-    int8_nodes = [*convs, *placement.data_movement_nodes(graph, convs)]
-    inputs = [value for node in int8_nodes for value in data_inputs(node)]
+    skips = {conv: skip for conv, skip in calibration.quantized_skips(placed_among).items() if conv in convs}
+    adds = [add for conv in skips if (add := fused_with(conv).add)]
+    data_movement = placement.data_movement_nodes(graph, [*convs, *adds])
+    int8_nodes = [*convs, *data_movement, *adds]
+    inputs = [*(value for node in (*convs, *data_movement) for value in data_inputs(node)), *skips.values()]
     outputs = placement.quantized_outputs(graph, convs, placed_among, support)
     quantized = {value: parameters[value] for value in (*inputs, *outputs)}
     int8_nodes += [producer for value in outputs if (producer := value.producer())]
-    if support.has_float_outputs:
+    if support.has_float_outputs and not support.counts_reformats:
         int8_nodes += placement.residual_adds(graph, placed_among, quantized)
 
     weights: dict[ir.Node, Weights] = {}

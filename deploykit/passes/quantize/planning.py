@@ -13,12 +13,13 @@ An INT8 plan is post-training quantization, in these steps:
    one's weights with GPTQ and bias correction (`rounding.py`).
 5. Measure the output error that each one causes when it alone is INT8 (`search.measure_sensitivity`).
 6. Start with them in INT8. Move those with the most error for the time or the work that they save back to float, for as
-   long as the target's share of the multiply-adds stays in INT8 (`search.LayerChooser`).
+   long as the target's share of the multiply-adds stays in INT8 (`search.LayerChooser`). For TensorRT, that time
+   includes the reformats that a move adds (`fusion.py`), and the first plan makes only the moves that are worth it.
 7. Write a plan for the chosen layers with each of a few calibration settings (`plan_writing.py`), and keep the plan
    with the least output error (`search.best_plan`).
 
 The `Quantize` stage then tries the plan against the accuracy budget. If it fails, steps 6 and 7 are repeated with the
-target's next, smaller share.
+target's next, smaller share, unless the user has asked for a share.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -104,10 +105,9 @@ class Int8Planner:
         groups = search.measure_sensitivity(calibration, self.task, search_images, self.progress)
 
         # Steps 6 and 7 choose among them.
-        chooser = search.LayerChooser(groups, self.target.cost, support.fallback_copies)
+        chooser = search.LayerChooser(groups, self.target.cost, support.fallback_copies, calibration.fusions)
         last_chosen = None
-        for share in support.shares:
-            chosen = chooser.choose(self._least_int8_work(share, ineligible))
+        for chosen in self._choices(chooser, quantizable, ineligible):
             if chosen == last_chosen:
                 continue
             last_chosen = chosen
@@ -115,6 +115,20 @@ class Int8Planner:
                 plan = search.best_plan(calibration, chosen, self.task, search_images)
             plan = plan.with_layers(self._explain_choice(groups, set(chosen)) | ruled_out)
             yield plan.model_copy(update={"float_precision": self._float_precision})
+
+    def _choices(
+        self, chooser: search.LayerChooser, quantizable: Collection[ir.Node], ineligible: Collection[str]
+    ) -> Iterator[list[ir.Node]]:
+        """Yields the INT8 layers of each plan. A share that the user has asked for has no fallback."""
+        if self.config.share is not None:
+            yield chooser.choose(self.config.share * search.work_of(quantizable), is_strict=True)
+            return
+        support = self.target.int8
+        if support.counts_reformats:
+            latency = self.target.cost(list(self.model.graph))
+            yield chooser.choose(self._least_int8_work(support.shares[0], ineligible), latency=latency)
+        for share in support.shares:
+            yield chooser.choose(self._least_int8_work(share, ineligible))
 
     def _convolutions_except(self, names: Collection[str]) -> list[ir.Node]:
         convs = [conv for conv in eligibility.convolutions(self.model.graph) if conv.name not in names]

@@ -5,7 +5,7 @@ rounds all of them coarsely, so a series of clipping limits is tried. Here the e
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,16 +37,17 @@ class QuantizationParameters(NamedTuple):
 def choose_parameters(
     graph: ir.Graph,
     convs: Collection[ir.Node],
+    skips: Iterable[ir.Value],
     histograms: Mapping[ir.Value, Histogram],
     support: Int8Support,
     clipping_weight: float,
 ) -> dict[ir.Value, QuantizationParameters]:
-    """Returns the parameters of every tensor that may be quantized when these convolutions are INT8."""
+    """Returns the parameters of every tensor that may be quantized when these convolutions and skips are INT8."""
     int8_convs = set(convs)
     inputs = placement.inputs_of(convs)
     outputs = placement.quantized_outputs(graph, convs, convs, support)
     chosen: dict[ir.Value, QuantizationParameters] = {}
-    for group in placement.groups_sharing_a_scale(dict.fromkeys([*inputs, *outputs])):
+    for group in placement.groups_sharing_a_scale(dict.fromkeys([*inputs, *skips, *outputs])):
         own_histograms = [histograms[value] for value in group]
         with_sources = [source for value in group for source in upstream(value)]
         if support.unsigned:

@@ -6,8 +6,10 @@ moves the layers with the most error for the time that INT8 saves back to float.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +24,7 @@ from deploykit.onnxkit.session import Session
 from deploykit.onnxkit.work import multiply_adds
 from deploykit.passes.quantize import placement
 from deploykit.passes.quantize.calibration import SETTINGS_TO_TRY, Calibration
+from deploykit.passes.quantize.fusion import Fusions
 from deploykit.passes.quantize.plan_writing import write_plan, write_sensitivity_plan
 from deploykit.targets.costs import CostModel
 from deploykit.tasks.base import Task
@@ -31,6 +34,8 @@ _SENSITIVITY_WORK = 5e11  # The multiply-adds to spend. It is a count and not a 
 _SETTINGS_WORK = _SENSITIVITY_WORK / 4  # The multiply-adds to spend on comparing the calibration settings.
 _FEWEST_IMAGES = 4
 _MOST_IMAGES = 96
+
+_NEXT_TO_NOTHING = 1e-9  # The price of a move that costs nothing or gains time, so that it comes first.
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,16 @@ def measure_sensitivity(calibration: Calibration, task: Task, images: ImageSet, 
     return [LayerGroup(tuple(convs), error / total_error) for convs, error in zip(groups, errors, strict=True)]
 
 
+class _Move(NamedTuple):
+    """Some layers that could go from INT8 to float together."""
+
+    convs: set[ir.Node]
+    error: float  # The share of the error that this removes.
+    work: float
+    time: float  # The microseconds that it adds in all. They are negative where INT8 loses time.
+    reformat_time: float  # The part of those that comes from reformats.
+
+
 class LayerChooser:
     """Chooses the INT8 layers greedily. It starts from INT8, and moves the worst group to float at each turn.
 
@@ -72,8 +87,16 @@ class LayerChooser:
     float, whatever the limit.
     """
 
-    def __init__(self, groups: Sequence[LayerGroup], cost: CostModel, fallback_copies: float = 0) -> None:
-        """`fallback_copies` is how often the target copies a tensor between an INT8 layer and a float one."""
+    def __init__(
+        self, groups: Sequence[LayerGroup], cost: CostModel, fallback_copies: float = 0, fusions: Fusions | None = None
+    ) -> None:
+        """A move to float adds conversions, which one of the last two arguments accounts for.
+
+        `fallback_copies` is how often a CPU copies a tensor between an INT8 layer and a float one. `fusions` tells
+        where TensorRT has to reformat, which depends on the layers that are in float already.
+        """
+        self._fusions = fusions
+        self._conversion_time = cache(cost.conversion)
         self._groups = groups
         self._convs = [conv for group in groups for conv in group.convs]
         self._error = {conv: group.error_per_conv for group in groups for conv in group.convs}
@@ -86,38 +109,68 @@ class LayerChooser:
         # A float layer among INT8 ones loses its saving, and also adds a conversion on each side. The limit is stated
         # in work, so that time is charged as work too, at the model's average rate. If INT8 saves 1 ms on 100 M
         # multiply-adds, then 0.01 ms of conversions uses up as much of the part that may be float as 1 M of them do.
-        work_per_microsecond = _total(work, self._convs) / _total(time_saved, self._convs)
+        self._work_per_microsecond = _total(work, self._convs) / _total(time_saved, self._convs)
         self._time_lost: dict[ir.Node, float] = {}
         self._charged_work: dict[ir.Node, float] = {}
         for conv in self._convs:
             conversion_time = fallback_copies * (cost.conversion(operands(conv)[0]) + cost.conversion(conv.outputs[0]))
             self._time_lost[conv] = time_saved[conv] + conversion_time
-            self._charged_work[conv] = work[conv] + conversion_time * work_per_microsecond
+            self._charged_work[conv] = work[conv] + conversion_time * self._work_per_microsecond
         self._conversion_work = _total(self._charged_work, self._convs) - _total(work, self._convs)
 
-    def choose(self, least_int8_work: float) -> list[ir.Node]:
+    def choose(self, least_int8_work: float, *, is_strict: bool = False, latency: float | None = None) -> list[ir.Node]:
         """Returns the convolutions that stay in INT8, when they must hold at least this many multiply-adds.
 
         A move to float costs time, but the limit is on work. So the groups are ranked once by their error for the time
-        lost and once by their error for the work, and the choice that leaves less error is returned.
+        lost and once by their error for the work, and the better choice is returned.
+
+        With `is_strict`, the limit holds even for layers that lose time in INT8. Given the model's `latency`, a move
+        is made only if it removes a larger share of the error than it adds to that latency.
         """
+        start = {
+            conv for conv in self._convs if is_strict or self._neighbours[conv] or conv not in self._needs_neighbour
+        }
         # The total and the floor both include every conversion, so the room between them is still the spare work.
         least_charged_work = least_int8_work + self._conversion_work
-        by_time = self._choose_greedily(self._time_lost, least_charged_work)
-        by_work = self._choose_greedily(self._charged_work, least_charged_work)
-        best = min(by_time, by_work, key=lambda in_int8: _total(self._error, in_int8))
+
+        def by_time(move: _Move) -> float:
+            return move.error / max(move.time, _NEXT_TO_NOTHING)
+
+        def by_work(move: _Move) -> float:
+            return move.error / max(move.work + move.reformat_time * self._work_per_microsecond, _NEXT_TO_NOTHING)
+
+        def loss(in_int8: set[ir.Node]) -> float:
+            time = self._reformat_time(in_int8) - _total(self._time_lost, in_int8)
+            return _total(self._error, in_int8) + (time / latency if latency else 0)
+
+        choices = (self._choose_greedily(start, merit, least_charged_work, latency) for merit in (by_time, by_work))
+        best = min(choices, key=loss)
         return [conv for conv in self._convs if conv in best]
 
-    def _choose_greedily(self, price: Mapping[ir.Node, float], least_charged_work: float) -> set[ir.Node]:
-        """Makes the move to float that removes the most error for its price, until the limit allows no move."""
-        in_int8 = {conv for conv in self._convs if self._neighbours[conv] or conv not in self._needs_neighbour}
+    def _choose_greedily(
+        self, in_int8: set[ir.Node], merit: Callable[[_Move], float], least_charged_work: float, latency: float | None
+    ) -> set[ir.Node]:
+        """Makes the move to float that has the most merit, until the limit or the latency allows no move."""
         while True:
             spare_work = _total(self._charged_work, in_int8) - least_charged_work
-            moves = (self._leaving_with(group, in_int8) for group in self._groups)
-            allowed = [convs for convs in moves if convs and _total(self._charged_work, convs) <= spare_work]
+            moves = self._moves(in_int8, spare_work)
+            allowed = [move for move in moves if latency is None or move.error > move.time / latency]
             if not allowed:
                 return in_int8
-            in_int8 -= max(allowed, key=lambda convs: _total(self._error, convs) / _total(price, convs))
+            in_int8 = in_int8 - max(allowed, key=merit).convs
+
+    def _moves(self, in_int8: set[ir.Node], spare_work: float) -> Iterator[_Move]:
+        """Yields each move to float that takes no more than the spare work."""
+        reformat_time = self._reformat_time(in_int8)
+        for group in self._groups:
+            convs = self._leaving_with(group, in_int8)
+            work = _total(self._charged_work, convs)
+            if convs and work <= spare_work:
+                added = self._reformat_time(in_int8 - convs) - reformat_time
+                yield _Move(convs, _total(self._error, convs), work, _total(self._time_lost, convs) + added, added)
+
+    def _reformat_time(self, in_int8: set[ir.Node]) -> float:
+        return math.fsum(map(self._conversion_time, self._fusions.reformatted(in_int8))) if self._fusions else 0
 
     def _leaving_with(self, group: LayerGroup, in_int8: set[ir.Node]) -> set[ir.Node]:
         """Returns the group's INT8 layers, and the layers that need an INT8 neighbour and have only these."""

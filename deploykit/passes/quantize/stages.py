@@ -155,6 +155,8 @@ class Quantize(PlanningStage):
 
     def _remedy(self) -> str:
         config = self.job.quantization
+        if config.share is not None:
+            return "That much INT8 loses too much. Lower --int8-share, or drop it to let the budget decide."
         without = ", without --fp16-pconv and --int8-head" if config.fp16_pconv or config.head_only else ""
         remedy = f"INT8 does not suit this model. Use --precision {self.job.target.precisions[0]}{without}."
         if self.job.policy.has_own_metric:
@@ -162,7 +164,8 @@ class Quantize(PlanningStage):
         return remedy
 
     def _missed_budget(self) -> Check:
-        shares = self.job.target.int8.shares
+        asked = self.job.quantization.share
+        shares = self.job.target.int8.shares if asked is None else (asked,)
         return requirement(
             "search.budget",
             "the search",

@@ -1,20 +1,16 @@
 """Loads a graph on each of ONNX Runtime's providers."""
 
-import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
-import onnxruntime
 
 from deploykit.core.cache import cache_folder
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Tensors
 from deploykit.core.runtime import Runtime
 from deploykit.onnxkit.files import to_proto
-from deploykit.onnxkit.session import CUDA, EXACT_CUDA, OrtRuntime, session_options
+from deploykit.onnxkit.session import CUDA, EXACT_CUDA, OrtRuntime, library, session_options
 from deploykit.targets.options import Provider
 
 _TENSORRT = "TensorrtExecutionProvider"
@@ -26,15 +22,8 @@ def on_cpu(model: ir.Model, threads: int | None) -> Runtime:
 
 def int8_convolutions(model: ir.Model, feeds: Tensors) -> int:
     """Returns how many convolutions run in INT8, by the runtime's own profile."""
-    with tempfile.TemporaryDirectory() as folder:
-        options = session_options(1)
-        options.enable_profiling = True
-        options.profile_file_prefix = str(Path(folder, "profile"))
-        runtime = OrtRuntime(to_proto(model), options)
-        runtime(feeds)
-        events = json.loads(Path(runtime.session.end_profiling()).read_bytes())
-    node_runs = [event for event in events if event["name"].endswith("_kernel_time")]
-    return sum(event["args"].get("op_name") == "QLinearConv" for event in node_runs)
+    events = OrtRuntime(to_proto(model), session_options(1)).profile(feeds, runs=1)
+    return sum(event["args"].get("op_name") == "QLinearConv" for event in events)
 
 
 class IoBindingRuntime(OrtRuntime):
@@ -64,7 +53,7 @@ def on_gpu(model: ir.Model, provider: Provider) -> Runtime:
     TensorRT's provider gets no precision flags, so it builds the graph with the types that the graph states.
     """
     wanted = _TENSORRT if provider is Provider.TENSORRT else CUDA
-    if wanted not in onnxruntime.get_available_providers():
+    if wanted not in library().get_available_providers():
         raise _would_run_on_cpu(f"was built without {wanted}")
     providers: list[Any] = [EXACT_CUDA]
     if provider is Provider.TENSORRT:

@@ -21,6 +21,7 @@ class OnnxRuntime(HostTarget):
     dialect = Dialect.PLAIN
     precisions = (Precision.FP32, Precision.INT8)
     cost = CPU_COST
+    picks_bytes = True
     int8 = replace(
         CPU_INT8,
         has_float_outputs=False,

@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,7 @@ import onnx_ir as ir
 from deploykit.core.errors import DeploykitError
 from deploykit.core.optional import imported
 from deploykit.core.record import Tensors
-from deploykit.core.runtime import Runtime
+from deploykit.core.runtime import LayerTime, Runtime
 from deploykit.onnxkit import files
 from deploykit.onnxkit.nodes import name_of
 
@@ -78,7 +79,9 @@ class OpenVinoRuntime(Runtime):
         }
         with _reporting_failure("load"):
             core = ov.Core()
-            self.compiled = core.compile_model(core.read_model(converted[_XML], converted[_BIN]), "CPU", config)
+            self._compile = partial(core.compile_model, core.read_model(converted[_XML], converted[_BIN]), "CPU")
+            self.compiled = self._compile(config)
+        self._config = config
         version = ov.get_version().partition("-")[0]
         self.name = f"OpenVINO {version}, CPU"
         self._inputs = [name_of(value) for value in model.graph.inputs]
@@ -101,6 +104,18 @@ class OpenVinoRuntime(Runtime):
         with _reporting_failure("run"):
             results: Any = self._local.request.infer([feeds[name] for name in self._inputs], share_inputs=True)
         return dict(zip(self._outputs, results.values(), strict=True))
+
+    def layer_times(self, feeds: Tensors, runs: int) -> list[LayerTime]:
+        self(feeds)  # The first call needs care.
+        request = self._compile(self._config | {"PERF_COUNT": True}).create_infer_request()
+        for _ in range(runs):
+            request.infer([feeds[name] for name in self._inputs])
+        # Each time is the mean over the runs, since OpenVINO keeps no more than that.
+        return [
+            LayerTime((layer.node_name,), 1e3 * layer.real_time.total_seconds(), layer.node_type == "Reorder")
+            for layer in request.profiling_info
+            if layer.real_time
+        ]
 
 
 def int8_convolutions(model: ir.Model, converted: Mapping[str, bytes], feeds: Tensors) -> int:

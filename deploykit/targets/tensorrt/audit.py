@@ -10,6 +10,7 @@ from deploykit.core.checks import Check
 from deploykit.core.choices import Precision
 from deploykit.core.errors import DeploykitError, counted, listing
 from deploykit.core.plan import Plan
+from deploykit.onnxkit.audit import Int8Fusion
 from deploykit.onnxkit.nodes import depending_on_input, name_of
 from deploykit.onnxkit.operators import Trait, has_trait
 from deploykit.onnxkit.provenance import label, origin_of
@@ -49,11 +50,34 @@ def audit_layers(graph: ir.Graph, plan: Plan, layers: Sequence[EngineLayer]) -> 
             checks.append(_check(precision, wrong, len(compared)))
 
     unconfirmed = [node for node in pins if not shown[node]]
+    notes = [_unconfirmed_note(unconfirmed)] if unconfirmed else []
+    int8_convs = [
+        node for node in graph if node.op_type == "Conv" and plan.layer(name_of(node)).precision is Precision.INT8
+    ]
+    if in_float := [conv for conv in int8_convs if _runs_in_float(conv, layers_by_node[name_of(conv)])]:
+        # The Q/DQ around such a layer still round its values, so only speed is lost.
+        notes.append(f"TensorRT found no faster INT8 kernel, and runs in float: {listing(_modules_of(in_float), 4)}.")
     return EngineAudit(
         layers=tuple(layers),
         checks=tuple(checks),
         unconfirmed=tuple(map(name_of, unconfirmed)),
-        notes=(_unconfirmed_note(unconfirmed),) if unconfirmed else (),
+        notes=tuple(notes),
+        fusion=_fusion_in(layers) if int8_convs and layers else None,
+    )
+
+
+def _runs_in_float(conv: ir.Node, layers: Sequence[EngineLayer]) -> bool:
+    shown = _precisions_shown(conv, Precision.INT8, layers)
+    return bool(shown) and Precision.INT8 not in shown
+
+
+def _fusion_in(layers: Sequence[EngineLayer]) -> Int8Fusion:
+    convs = [layer for layer in layers if _MATRIX_LAYER.search(layer.kind) and layer.precision is Precision.INT8]
+    return Int8Fusion(
+        convolutions=len(convs),
+        in_and_out=sum(conv.output_precision is Precision.INT8 for conv in convs),
+        reformats=sum(layer.is_reformat for layer in layers),
+        is_measured=True,
     )
 
 

@@ -1,6 +1,6 @@
 """Builds an engine from an ONNX graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import psutil
 from deploykit.core.choices import Precision
 from deploykit.core.errors import DeploykitError, counted, listing
 from deploykit.targets.options import EngineOptions
-from deploykit.targets.tensorrt.library import Log, product_version
+from deploykit.targets.tensorrt.library import product_version
+from deploykit.targets.tensorrt.log import Log, listening
 from deploykit.targets.tensorrt.monitor import run_interruptibly
 from deploykit.targets.tensorrt.request import Request
 
@@ -24,6 +25,7 @@ _LARGEST_WORKSPACE = 4 * _GIB
 class BuiltEngine(NamedTuple):
     content: bytes
     timing_cache: bytes  # It holds the earlier timings, and all that this build measured.
+    memory_warning: str  # It is empty unless the builder had to skip tactics for lack of memory.
 
 
 def build_engine(
@@ -33,12 +35,25 @@ def build_engine(
     options: EngineOptions,
     timing_cache: bytes | None = None,
     report: Callable[[float], None] = lambda _: None,
+    write_log: Callable[[str], object] = lambda _: None,
 ) -> BuiltEngine:
     """Builds a serialized engine, and calls `report` with the fraction of the build that is done.
 
     `timing_cache` is the one from an earlier build. Empty bytes start a new cache, and None builds without one.
     """
-    log = Log(trt)
+    with listening(trt, write_log) as log:
+        return _build(trt, log, onnx_bytes, request, options, timing_cache, report)
+
+
+def _build(
+    trt: ModuleType,
+    log: Log,
+    onnx_bytes: bytes,
+    request: Request,
+    options: EngineOptions,
+    timing_cache: bytes | None,
+    report: Callable[[float], None],
+) -> BuiltEngine:
     builder = log.start(trt.Builder)
     network = builder.create_network(_network_flags(trt, request))
     config = builder.create_builder_config()
@@ -72,7 +87,7 @@ def build_engine(
             "failed to build the engine",
             "Close programs that hold memory, change --workspace, or keep the layer named in float with --keep-float.",
         )
-    return BuiltEngine(bytes(content), bytes(cache.serialize()) if cache else b"")
+    return BuiltEngine(bytes(content), bytes(cache.serialize()) if cache else b"", log.memory_warning)
 
 
 def _workspace_bytes(gibibytes: float | None) -> int:
@@ -135,14 +150,31 @@ def _network_flags(trt: ModuleType, request: Request) -> int:
 
 def _pin_layers(trt: ModuleType, network: Any, pins: Mapping[str, Precision]) -> None:
     layers = {layer.name: layer for layer in map(network.get_layer, range(network.num_layers))}
+    makers = {layer.get_output(0).name: layer for layer in layers.values() if layer.num_outputs}
     for name, precision in pins.items():
         layer = layers.get(name)
         if layer is None:  # The parser gives some nodes no layer, such as a Cast to the same type.
             continue
         if precision is Precision.FP32:
-            _keep_in_fp32(trt, layer)
+            for own in (layer, *layers_of_constants(trt, layer, makers)):
+                _keep_in_fp32(trt, own)
         else:
             layer.precision = trt.float16
+
+
+def layers_of_constants(trt: ModuleType, layer: Any, makers: Mapping[str, Any]) -> Iterator[Any]:
+    """Yields the layers that hold a layer's float constants, and those that the parser adds to broadcast them.
+
+    Unless they are pinned too, the builder may store a constant in FP16: NVIDIA/TensorRT#3224.
+    """
+    for tensor in map(layer.get_input, range(layer.num_inputs)):
+        if tensor is None or tensor.dtype != trt.float32:
+            continue
+        chain = [makers.get(tensor.name)]
+        while chain[-1] is not None and chain[-1].type == trt.LayerType.SHUFFLE:
+            chain.append(makers.get(chain[-1].get_input(0).name))
+        if chain[-1] is not None and chain[-1].type == trt.LayerType.CONSTANT:
+            yield from chain
 
 
 def _keep_in_fp32(trt: ModuleType, layer: Any) -> None:

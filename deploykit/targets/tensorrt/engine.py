@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from deploykit.targets.results import EngineLayer
 from deploykit.targets.tensorrt.inspector import read_layers
-from deploykit.targets.tensorrt.library import Log, product_version
+from deploykit.targets.tensorrt.library import product_version
+from deploykit.targets.tensorrt.log import listening
 
 Shape = tuple[int, ...]
 # These are the types that numpy names differently. `trt.nptype` is broken in the versions that predate numpy 1.24.
@@ -25,19 +26,20 @@ class ShapeBounds(NamedTuple):
 
 
 class LoadedEngine:
-    """A deserialized engine. It needs no pycuda, so its layers can be audited where it cannot be run."""
+    """A deserialized engine. It needs no cuda-bindings, so its layers can be audited where it cannot be run."""
 
     def __init__(self, trt: ModuleType, content: bytes, dla: int | None = None) -> None:
         self.product_version = product_version(trt)
-        self.log = Log(trt)
         self._trt = trt
-        self._runtime = self.log.start(trt.Runtime)
-        if dla is not None:
-            self._runtime.DLA_core = dla
-        self._engine = self._runtime.deserialize_cuda_engine(content)
+        with listening(trt) as log:
+            self._runtime = log.start(trt.Runtime)
+            if dla is not None:
+                self._runtime.DLA_core = dla
+            self._engine = self._runtime.deserialize_cuda_engine(content)
         if self._engine is None:
-            raise self.log.failure(
-                "cannot load the engine", "It loads only where it was built. Run `deploykit build` on this device."
+            raise log.failure(
+                "cannot load the engine",
+                "Give a file that trtexec or `deploykit build` wrote on this device. An engine loads nowhere else.",
             )
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
@@ -56,9 +58,10 @@ class LoadedEngine:
         return ShapeBounds(tuple(smallest), tuple(largest))
 
     def new_context(self) -> Any:
-        context = self._engine.create_execution_context()
+        with listening(self._trt) as log:
+            context = self._engine.create_execution_context()
         if context is None:
-            raise self.log.failure("cannot run the engine", "Close programs that hold memory.")
+            raise log.failure("cannot run the engine", "Close programs that hold memory.")
         return context
 
     def layers(self) -> tuple[EngineLayer, ...]:

@@ -20,6 +20,7 @@ def read_layers(description: str) -> tuple[EngineLayer, ...]:
 
 def _read_layer(layer: dict[str, Any]) -> EngineLayer:
     inputs = layer.get("Inputs")
+    outputs = layer.get("Outputs")
     # TensorRT 8.5 has no metadata, but joins the nodes' names into the layer's.
     nodes = _ONNX_NODE.findall(layer.get("Metadata", "")) or layer["Name"].split(" + ")
     return EngineLayer(
@@ -27,6 +28,7 @@ def _read_layer(layer: dict[str, Any]) -> EngineLayer:
         kind=layer.get("LayerType", ""),
         precision=_precision_of(inputs[0]) if inputs else None,
         nodes=tuple(nodes),
+        output_precision=_precision_of(outputs[0]) if outputs else None,
     )
 
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 from types import ModuleType
-from typing import Any
 
 from deploykit.core.errors import DeploykitError
 from deploykit.core.optional import imported
@@ -15,7 +14,10 @@ _INSTALL = (
     "With no GPU, --compute-capability 8.6 builds with TensorRT-RTX."
 )
 _INSTALL_RTX = "Run `pip install --no-deps tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings`."
-_MOST_ERRORS_SHOWN = 3
+_INSTALL_DLA_COMPILER = (
+    "TensorRT links to the DLA's compiler, even where there is no DLA. Run `sudo apt install nvidia-l4t-dla-compiler` "
+    "on the board itself. A container also needs --runtime nvidia, and the image of the board's own JetPack."
+)
 
 
 def is_installed() -> bool:
@@ -24,10 +26,19 @@ def is_installed() -> bool:
 
 def load(*, rtx: bool) -> ModuleType:
     """Imports TensorRT, or TensorRT-RTX if `rtx` is set. It raises with the remedy if that is not installed."""
-    if not rtx:
+    if rtx:
+        installed = (name for name in _RTX_MODULES if importlib.util.find_spec(name))
+        return imported(next(installed, _RTX_MODULES[0]), _INSTALL_RTX)
+    try:
         return imported("tensorrt", _INSTALL)
-    installed = (name for name in _RTX_MODULES if importlib.util.find_spec(name))
-    return imported(next(installed, _RTX_MODULES[0]), _INSTALL_RTX)
+    except DeploykitError as error:
+        if "nvdla" in error.cause:
+            raise DeploykitError(error.cause, _INSTALL_DLA_COMPILER) from error
+        raise
+
+
+def is_tensorrt_8(trt: ModuleType) -> bool:
+    return product_version(trt).startswith("TensorRT 8.")
 
 
 def product_version(trt: ModuleType) -> str:
@@ -43,33 +54,3 @@ def dialects(trt: ModuleType) -> set[Dialect]:
     if hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
         return {Dialect.WEAK, Dialect.STRONG}
     return {Dialect.WEAK}
-
-
-class Log:
-    """Collects TensorRT's errors. A call that fails returns None, and gives the reason only to its logger."""
-
-    def __init__(self, trt: ModuleType) -> None:
-        self._product_version = product_version(trt)
-        errors: list[str] = []  # The logger refers to this list and not to `self`, which would make a cycle.
-        self.errors = errors
-
-        class Logger(trt.ILogger):  # type: ignore[name-defined, misc]
-            def log(self, severity: Any, message: str) -> None:
-                if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                    errors.append(message)
-
-        self.logger = Logger()
-
-    def failure(self, what: str, remedy: str) -> DeploykitError:
-        """Moves the errors so far out of the log, into an exception. `what` follows the product's name in it."""
-        reasons = " ".join(self.errors[:_MOST_ERRORS_SHOWN]) or "it gave no reason."
-        self.errors.clear()
-        return DeploykitError(f"{self._product_version} {what}: {reasons}", remedy)
-
-    def start(self, factory: Any) -> Any:
-        """Returns a new `trt.Builder` or `trt.Runtime`, whichever `factory` is, that reports to this log."""
-        try:
-            return factory(self.logger)
-        except (TypeError, RuntimeError) as error:  # The bindings report a null pointer as a TypeError.
-            remedy = "Check the GPU and its driver. In a container, add --runtime nvidia."
-            raise self.failure("cannot start", remedy) from error

@@ -1,8 +1,8 @@
-"""Reports the progress of a build, and lets Ctrl-C cancel it. TensorRT 8 has no progress monitor, and does neither."""
+"""Reports the progress of a build, and lets Ctrl-C cancel it."""
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -18,14 +18,26 @@ def run_interruptibly(trt: ModuleType, config: Any, build: Callable[[], Any], re
     The build runs in a thread, since a Ctrl-C raised inside one of TensorRT's callbacks would be swallowed there.
     """
     cancelled = threading.Event()
-    if hasattr(trt, "IProgressMonitor"):
-        monitor = _new_monitor(trt, report, cancelled)  # This variable keeps it alive until the build ends.
+    can_cancel = hasattr(trt, "IProgressMonitor")
+    monitor = _new_monitor(trt, report, cancelled) if can_cancel else None  # This keeps it alive until the build ends.
+    if monitor:
         config.progress_monitor = monitor
-    with ThreadPoolExecutor(1) as pool:
+    result: Future[Any] = Future()
+
+    def build_in_thread() -> None:
         try:
-            return pool.submit(build).result()
-        finally:
-            cancelled.set()
+            result.set_result(build())
+        except Exception as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=build_in_thread, daemon=True)
+    thread.start()
+    try:
+        return result.result()
+    finally:
+        cancelled.set()
+        if can_cancel:  # TensorRT 8 cannot be stopped, so its thread is left to end with the process.
+            thread.join()
 
 
 def _new_monitor(trt: ModuleType, report: Callable[[float], None], cancelled: threading.Event) -> Any:

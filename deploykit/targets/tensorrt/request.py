@@ -9,12 +9,27 @@ import onnx_ir as ir
 
 from deploykit.core.choices import Precision
 from deploykit.core.signature import SMALLEST_SIDE, TensorSpec
+from deploykit.onnxkit.nodes import name_of
 from deploykit.onnxkit.simulation import pins_of, precision_of
 from deploykit.targets.tensorrt.engine import Shape
 
 # A dynamic height or width may grow to this many times the exported one. It is set by judgement: a larger factor takes
 # larger images, but the engine holds the memory for its largest shape all the time.
 _LARGEST_GROWTH = 2
+
+_SCRIPT_START = """\
+#!/bin/sh
+cd "$(dirname "$0")" || exit
+PATH="$PATH:/usr/src/tensorrt/bin"
+# By default the builder may take all of the GPU's memory, which on a Jetson is the system's too. The size is in MiB.
+case "$*" in *--memPoolSize*) ;; *) set -- --memPoolSize=workspace:1024 "$@" ;; esac
+"""
+_REFUSAL_ON_TENSORRT_11 = """\
+if command -v trtexec >/dev/null && ! trtexec --help 2>&1 | grep -q -e --fp16; then
+  echo "This trtexec has no --fp16, as from TensorRT 11. Use deploykit build, or export with --target tensorrt." >&2
+  exit 2
+fi
+"""
 
 
 class ProfileShapes(NamedTuple):
@@ -34,10 +49,14 @@ class Request:
     pins: Mapping[str, Precision] | None
     inputs: Sequence[TensorSpec]
     stride: int = 1  # A dynamic height or width must be a multiple of this.
+    with_integer_outputs: frozenset[str] = frozenset()  # The names of the nodes, such as a TopK, that have one.
 
     @classmethod
     def for_model(cls, model: ir.Model, inputs: Sequence[TensorSpec], stride: int) -> "Request":
-        return cls(precision_of(model), pins_of(model), inputs, stride)
+        with_integer_outputs = frozenset(
+            name_of(node) for node in model.graph if any(value.dtype != ir.DataType.FLOAT for value in node.outputs)
+        )
+        return cls(precision_of(model), pins_of(model), inputs, stride, with_integer_outputs)
 
     @property
     def is_strongly_typed(self) -> bool:
@@ -63,7 +82,7 @@ class Request:
                 smallest[axis] = 1
                 continue
             exported = spec.shape[axis]
-            smallest[axis] = min(max(self.stride, SMALLEST_SIDE), exported)
+            smallest[axis] = min(max(self.stride, spec.smallest_side or SMALLEST_SIDE), exported)
             # The gate also runs the engine at a grown size, which for a small model is more than twice its own.
             grown = spec.grown(self.stride).shape[axis]
             largest[axis] = max(_LARGEST_GROWTH * exported, grown)
@@ -82,14 +101,17 @@ class Request:
         arguments += self._pin_arguments()
         arguments += self._profile_arguments()
         command = " \\\n  ".join(["trtexec", *map(shlex.quote, arguments), '"$@"'])
-        return f'#!/bin/sh\ncd "$(dirname "$0")" || exit\nPATH="$PATH:/usr/src/tensorrt/bin"\nexec {command}\n'
+        guard = _REFUSAL_ON_TENSORRT_11 if self.precision_flags else ""
+        return f"{_SCRIPT_START}{guard}exec {command}\n"
 
     def _pin_arguments(self) -> list[str]:
         if not self.pins:
             return []
         precisions = ",".join(f"{name}:{precision}" for name, precision in self.pins.items())
         arguments = ["--precisionConstraints=obey", f"--layerPrecisions={precisions}"]
-        output_types = ",".join(f"{name}:fp32" for name, pin in self.pins.items() if pin is Precision.FP32)
+        # trtexec gives one type to all of a layer's outputs, and TensorRT refuses FP32 for a TopK's indices.
+        in_fp32 = (name for name, pin in self.pins.items() if pin is Precision.FP32)
+        output_types = ",".join(f"{name}:fp32" for name in in_fp32 if name not in self.with_integer_outputs)
         if output_types:
             arguments.append(f"--layerOutputTypes={output_types}")
         return arguments

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -12,13 +12,16 @@ import onnx_ir as ir
 from deploykit.core.atomic import replace_file
 from deploykit.core.cache import cache_folder
 from deploykit.core.choices import Precision
-from deploykit.core.errors import DeploykitError
+from deploykit.core.errors import DeploykitError, listing
 from deploykit.core.runtime import Runtime
 from deploykit.core.signature import Signature
 from deploykit.onnxkit import files, metadata
+from deploykit.onnxkit.audit import is_int8
 from deploykit.onnxkit.files import MODEL_FILE
+from deploykit.onnxkit.int8_paths import fused_with
 from deploykit.onnxkit.lowering import Dialect
-from deploykit.onnxkit.nodes import is_depthwise, made_by, operands
+from deploykit.onnxkit.nodes import attribute, is_depthwise, made_by, operands, shape_of
+from deploykit.onnxkit.provenance import label
 from deploykit.targets import jetson
 from deploykit.targets.base import ConvertedFiles, StoredModel, quoted
 from deploykit.targets.costs import Roofline
@@ -45,12 +48,13 @@ _ORIN = Roofline(
     softmax_row=0.002,
     alignment=8,
     slice_passes=1,
+    adds_after_activation=True,
     fuses_concat=True,
 )
 
 ULTRALYTICS_ENGINE = "model.ultralytics.engine"
 TRTEXEC_SCRIPT = "trtexec.sh"
-_MAGIC = (b"ftrt", b"ptrt")  # A serialized engine starts with one of these.
+_INT8_GROUP_MULTIPLE = 4  # See `IConvolutionLayer::setNbGroups` in NvInfer.h.
 # Ultralytics' form of an engine is the length of some JSON in this many bytes, the JSON, and then the engine.
 _LENGTH_BYTES = 4
 
@@ -81,6 +85,11 @@ class TensorRT(DeviceTarget):
     def why_not_int8(self, conv: ir.Node) -> str | None:
         if made_by(operands(conv)[0], "Pad"):
             return "TensorRT allows no Q/DQ between a Pad and its convolution"
+        groups = attribute(conv, "group", 1)
+        if groups > 1 and not is_depthwise(conv):
+            outputs, inputs_per_group = shape_of(operands(conv)[1])[:2]
+            if inputs_per_group % _INT8_GROUP_MULTIPLE or outputs // groups % _INT8_GROUP_MULTIPLE:
+                return f"TensorRT's INT8 groups have a multiple of {_INT8_GROUP_MULTIPLE} channels"
         return None
 
     def qdq_violations(self, graph: ir.Graph) -> list[str]:
@@ -109,7 +118,7 @@ class TensorRT(DeviceTarget):
                 "Ultralytics runs only its own tasks, and not with --raw-input or --top-k.", "Drop --ultralytics."
             )
         if must_run:
-            cuda.Stream()  # This raises if pycuda or the GPU is missing.
+            cuda.Context()  # This raises if cuda-bindings or the GPU is missing.
 
     def builder_dialects(self, options: EngineOptions) -> Collection[Dialect]:
         return library.dialects(_library_for(options))
@@ -125,16 +134,21 @@ class TensorRT(DeviceTarget):
     def build(self, job: BuildJob) -> bytes:
         trt = _library_for(job.options)
         origin = self.origin_here(job.options)
-        onnx_bytes = files.to_bytes(job.model)
         request = Request.for_model(job.model, job.inputs, job.stride)
-        with job.progress.fractions(f"Building with {origin.builder}") as report:
-            if not job.options.is_for_this_device:
-                return build_engine(trt, onnx_bytes, request, job.options, report=report).content
-            cache_file = _timing_cache_file(origin)
+        cache_file = _timing_cache_file(origin) if job.options.is_for_this_device else None
+        timing_cache = None
+        if cache_file:
             timing_cache = cache_file.read_bytes() if cache_file.is_file() else b""
-            built = build_engine(trt, onnx_bytes, request, job.options, timing_cache, report)
-        with suppress(DeploykitError):  # With no home folder to write to, the next build is only slower.
-            replace_file(cache_file, built.timing_cache)
+        with job.progress.fractions(f"Building with {origin.builder}") as report, _minding_depthwise(trt, job.model):
+            onnx_bytes = files.to_bytes(job.model)
+            built = build_engine(trt, onnx_bytes, request, job.options, timing_cache, report, job.write_log)
+        if built.memory_warning:
+            job.note(
+                "The builder was short of memory and skipped tactics, so the engine may be slower than it could be."
+            )
+        elif cache_file:
+            with suppress(DeploykitError):  # With no home folder to write to, the next build is only slower.
+                replace_file(cache_file, built.timing_cache)
         return built.content
 
     def file_to_build(self, options: EngineOptions) -> str:
@@ -158,12 +172,8 @@ class TensorRT(DeviceTarget):
     # Running
 
     def unwrap(self, path: Path, content: bytes) -> bytes:
-        content = _without_ultralytics_header(content)
-        if not content.startswith(_MAGIC):
-            raise DeploykitError(
-                f"{path} is not a TensorRT engine.", "Give a file that trtexec or `deploykit build` wrote."
-            )
-        return content
+        """TensorRT itself judges the rest, since each version starts its engines with other bytes."""
+        return _without_ultralytics_header(content)
 
     def load(self, engine: SerializedEngine) -> Runtime:
         trt = library.load(rtx=False)
@@ -192,20 +202,28 @@ class JetPack(TensorRT):
     opset = OPSETS[dialect]
 
     def can_build_here(self) -> bool:
-        return library.is_installed() and jetson.board_target() == self.name
+        board = jetson.board_target()
+        return library.is_installed() and board is not None and board.partition(".")[0] == self.name.partition(".")[0]
 
 
-class JetPack5(JetPack):
-    name = "jetpack5"
-    operators = operators.SINCE_8_5
+class JetPackWithTensorRT8(JetPack):
+    """TensorRT 8 cannot build some INT8 depthwise convolutions: NVIDIA/Model-Optimizer#50, NVIDIA/TensorRT#4060."""
 
     def why_not_int8(self, conv: ir.Node) -> str | None:
-        # TensorRT 8.5 fails on an INT8 depthwise convolution: NVIDIA/TensorRT#3385.
         own_reason = f"{self.name} fails to build INT8 depthwise convolutions" if is_depthwise(conv) else None
         return super().why_not_int8(conv) or own_reason
 
+
+class JetPack5(JetPackWithTensorRT8):
+    name = "jetpack5"
+    operators = operators.SINCE_8_5
+
     def next_step(self, folder: Path, signature: Signature) -> str:
         return f"on the device: sh {quoted(folder / TRTEXEC_SCRIPT)}"  # Its Python is too old for deploykit.
+
+
+class JetPack60(JetPackWithTensorRT8):
+    name = "jetpack6.0"
 
 
 class JetPack6(JetPack):
@@ -214,6 +232,23 @@ class JetPack6(JetPack):
 
 class JetPack7(JetPack):
     name = "jetpack7"
+
+
+@contextmanager
+def _minding_depthwise(trt: ModuleType, model: ir.Model) -> Iterator[None]:
+    """Refuses at once what TensorRT 8 is known not to build, and gives the same remedy if a likely case fails."""
+    depthwise = [node for node in model.graph if is_int8(node) and is_depthwise(node)]
+    if not depthwise or not library.is_tensorrt_8(trt):
+        yield
+        return
+    remedy = f"Export with --target {JetPack60.name}, which keeps depthwise convolutions in FP16."
+    if with_add := [label(conv) for conv in depthwise if fused_with(conv).add]:
+        cause = f"TensorRT 8 cannot build an INT8 depthwise convolution before an Add: {listing(with_add, 3)}."
+        raise DeploykitError(cause, remedy)
+    try:
+        yield
+    except DeploykitError as error:
+        raise DeploykitError(error.cause, f"{error.remedy} Or: {remedy}") from error
 
 
 def _library_for(options: EngineOptions) -> ModuleType:
@@ -235,10 +270,9 @@ def _ultralytics_header(signature: Signature, dla_core: int | None) -> bytes:
 
 
 def _without_ultralytics_header(content: bytes) -> bytes:
-    if content.startswith(_MAGIC) or not content.startswith(b"{", _LENGTH_BYTES):
-        return content
-    json_length = int.from_bytes(content[:_LENGTH_BYTES], "little")
-    return content[_LENGTH_BYTES + json_length :]
+    end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    has_header = content.startswith(b"{", _LENGTH_BYTES) and content.startswith(b"}", end - 1)
+    return content[end:] if has_header else content
 
 
 def _dla_core(engine: SerializedEngine) -> int | None:

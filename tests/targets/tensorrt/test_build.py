@@ -3,21 +3,26 @@
 TensorRT-RTX really builds. A Jetson's TensorRT cannot run here, so a strict stand-in takes its place.
 """
 
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
 import faults
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
-from conftest import DEMO, DEMO_DATA, contents, run
+from conftest import DEMO, DEMO_DATA, ROOT, contents, run
 from helpers import save_checkpoint
 from stand_ins import NAMES, install
 from torch import nn
@@ -25,6 +30,8 @@ from torch import nn
 import deploykit
 from deploykit.report import wording
 from deploykit.results import Latency
+from deploykit.targets.tensorrt.builder import layers_of_constants
+from deploykit.targets.tensorrt.log import listening
 
 IMAGE = DEMO_DATA / "images" / "val" / "000.jpg"
 
@@ -42,7 +49,9 @@ def test_a_jetpack_bundle_is_lowered_again_and_built(rtx, bundle):
     assert "built, not run" in outcome.stdout
     assert len(after.pop(Path("model.rtx-sm86.engine"))) > 1e5
     assert b"TensorRT-RTX" in after.pop(Path("model.rtx-sm86.engine.json"))
+    assert b"[VERBOSE]" in after.pop(Path("build.log"))
     assert after == earlier
+    assert "can be INT8 both in and out" in outcome.stdout
 
 
 @pytest.mark.parametrize(
@@ -89,6 +98,8 @@ def test_each_version_builds_verifies_and_runs(bundle, monkeypatch, version):
     with deploykit.load(bundle) as predictor:
         np.testing.assert_allclose(predictor(IMAGE).boxes, on_cpu.boxes, atol=0.5)
     assert not board.gpu.live
+    assert board.has_plugins
+    assert len(board.loggers) == 1
 
 
 @pytest.mark.parametrize("version", NAMES)
@@ -115,6 +126,7 @@ def test_each_version_builds_for_the_dla(half_bundle, monkeypatch, version):
     assert board.config.default_device_type.name == "DLA"
     assert "GPU_FALLBACK" in board.flags
     assert [flag.name for flag in board.parser_flags] == (["ADJUST_FOR_DLA"] if board.major > 10 else [])
+    assert board.gpu.replays == 0
     deploykit.load(folder).close()
     assert board.runtime.DLA_core == 1
 
@@ -172,26 +184,135 @@ def test_a_bad_build_is_named_and_leaves_the_earlier_engine(board, bundle, fault
     assert (bundle / "model.engine").read_text() == "earlier"
 
 
-def test_ctrl_c_cancels_the_build(board, bundle):
+def test_a_builder_that_is_short_of_memory_says_so_and_its_log_is_kept(board, bundle):
+    board.build_warning = "Tactic Device request: 514MB Available: 3MB. Device memory is insufficient to use tactic."
+    result = deploykit.build(bundle)
+    assert "skipped tactics" in result.notes[0]
+    assert not list(Path("cache").rglob("*.timings"))
+    board.build_error = "Could not find any implementation"
+    assert "memory is insufficient" in run("build", bundle).stderr
+    assert [line.split()[0] for line in result.log.read_text().splitlines()] == ["[INFO]", "[WARNING]", "[ERROR]"]
+
+
+def test_the_log_is_never_written_through_a_link(board, bundle):
+    Path("precious").write_text("kept")
+    (bundle / "build.log").symlink_to(Path("precious").resolve())
+    deploykit.build(bundle)
+    assert Path("precious").read_text() == "kept"
+
+
+def test_build_counts_the_engines_own_int8_convolutions(board, bundle):
+    outcome = run("build", bundle, "--json")
+    graph = onnx.load(bundle / "model.onnx").graph
+    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    int8_convs = [node for node in graph.node if node.op_type == "Conv" and node.input[1] in dequantized]
+    fusion = json.loads(outcome.stdout)["fusion"]
+    assert (fusion["convolutions"], fusion["is_measured"]) == (len(int8_convs), True)
+    assert 0 < fusion["in_and_out"] < len(int8_convs)
+
+
+def test_the_profile_sums_an_engines_layers_by_module(board, bundle, built):
+    result = deploykit.bench(bundle, profile=True, seconds=0.01)
+    operators = [node.op_type for node in onnx.load(bundle / "model.onnx").graph.node]
+    wanted = sum(1.0 if name == "Conv" else 0.25 for name in operators if name in board.inspected_operators)
+    times = {each.module: each.milliseconds for each in result.modules}
+    assert sum(times.values()) == pytest.approx(wanted)
+    assert times["fine.0"] == 1
+    assert "(other)" not in times
+
+
+class DepthwiseResidual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.position = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, padding=1, groups=16)
+        self.odd_groups, self.last = nn.Conv2d(16, 12, 3, groups=2), nn.Conv2d(12, 16, 3)
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        return self.last(self.odd_groups((x.sigmoid() + self.position(x)).relu()).relu())
+
+
+def test_what_tensorrt_cannot_build_in_int8_stays_in_fp16_or_is_refused(few_images, monkeypatch):
+    options = {"imgsz": 32, "mean": 0, "task": "tensors", "data": few_images / "images", "int8_share": 100}
+    usual = deploykit.export(DepthwiseResidual(), **options).folder
+    assert "multiple of 4" in (usual / "plan.json").read_text()
+    older = deploykit.export(DepthwiseResidual(), target="jetpack6.0", output="older", **options).folder
+    install(monkeypatch, "8.6.1")
+    assert "--target jetpack6.0" in run("build", usual).stderr
+    assert deploykit.build(older).passed
+
+
+def test_a_top_k_limits_the_smallest_size_and_keeps_its_indices(rtx, few_images):
+    folder = deploykit.export(DEMO, dynamic=True, top_k=100, data=few_images).folder
+    script = (folder / "trtexec.sh").read_text()
+    assert "--minShapes=images:1x3x96x96" in script  # 64 pixels give 64 candidates, and 96 give 144.
+    precisions, output_types = (
+        re.search(f"--{name}=.*", script)[0] for name in ("layerPrecisions", "layerOutputTypes")
+    )
+    assert "TopK" in precisions
+    assert "TopK" not in output_types
+    assert "not self-consistent" not in deploykit.build(folder, compute_capability="8.6").log.read_text()
+
+
+def test_a_constant_is_pinned_with_the_layers_that_broadcast_it(rtx):
+    text = """<ir_version: 9, opset_import: ["": 17]> g (float[1,2,4,4] x) => (float[1,2,4,4] y) <float c = {1e6}> {
+        [relu] r = Relu(x)
+        [scale] y = Mul(r, c)
+    }"""
+    with listening(rtx) as log:
+        builder = log.start(rtx.Builder)
+        network = builder.create_network(0)
+        parser = rtx.OnnxParser(network, log.logger)
+        assert parser.parse(onnx.parser.parse_model(text).SerializeToString())
+    layers = {layer.name: layer for layer in map(network.get_layer, range(network.num_layers))}
+    makers = {layer.get_output(0).name: layer for layer in layers.values()}
+    assert [layer.type.name for layer in layers_of_constants(rtx, layers["scale"], makers)] == ["SHUFFLE", "CONSTANT"]
+    assert list(layers_of_constants(rtx, layers["relu"], makers)) == []
+
+
+def test_nothing_that_a_board_does_with_an_engine_imports_onnx_runtime(board, bundle, built):
+    """The stand-in needs ONNX Runtime itself, so it is deploykit's own way to it that is barred."""
+    script = f"""
+        import sys, pytest, deploykit.commands.bench, deploykit.commands.build, deploykit.commands.predict
+        assert "onnxruntime" not in sys.modules
+        sys.path.append({str(ROOT / "tests")!r})
+        import stand_ins
+        stand_ins.install(pytest.MonkeyPatch(), "10.3.0")
+        sys.modules["onnxruntime"] = None
+        assert deploykit.build("best_deploy").verdict == "verified on the device"
+        assert deploykit.predict("best_deploy", {str(IMAGE)!r}).objects
+        assert deploykit.bench("best_deploy", seconds=0.01, profile=True).modules
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True)
+
+
+@pytest.mark.parametrize("version", ["8.6.1", "10.3.0"])
+def test_ctrl_c_ends_the_build(bundle, monkeypatch, version):
+    board = install(monkeypatch, version)
     earlier = contents(bundle)
+    has_returned = threading.Event()
 
     def press_ctrl_c():
         time.sleep(0.3)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        time.sleep(0.7)
+        has_returned.wait(60 if board.major == 8 else 0.7)
+        board.has_finished = True
 
     board.during_build = press_ctrl_c
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
     assert run("build", bundle).exit_code == 130
-    assert board.was_cancelled
+    # TensorRT 8 cannot be cancelled, so the command ends while its build is still under way.
+    assert not hasattr(board, "has_finished") if board.major == 8 else board.was_cancelled
+    has_returned.set()
+    (bundle / "build.log").unlink()
     assert contents(bundle) == earlier
 
 
-def test_without_pycuda_the_layers_are_still_audited(bundle, monkeypatch):
+def test_without_cuda_bindings_the_layers_are_still_audited(bundle, monkeypatch):
     board = install(monkeypatch, "10.3.0", cuda=False)
     result = deploykit.build(bundle)
     assert result.verdict == "built, not run"
-    assert "requirements/cuda.txt" in result.notes[0]
+    assert "install-jetson.sh" in result.notes[0]
     board.obeys_pins = False
     assert not deploykit.build(bundle).passed
 
@@ -241,7 +362,7 @@ def test_an_engine_from_elsewhere_is_refused_before_it_is_loaded(board, bundle, 
 def test_an_engine_from_trtexec_is_checked(board, bundle, built):
     bare = shutil.copy(built, "trtexec.engine")
     assert deploykit.check(bundle, engine=bare).parity.verdict == "verified on the device"
-    assert "not a TensorRT engine" in run("check", bundle, "--engine", bundle / "model.onnx").stderr
+    assert "Give a file that trtexec" in run("check", bundle, "--engine", bundle / "model.onnx").stderr
     board.has_layer_details = False
     assert "--profilingVerbosity=detailed" in run("check", bundle, "--engine", bare).stderr
 
@@ -261,12 +382,16 @@ def test_an_engine_with_ultralytics_header_is_written_and_read(board, bundle):
 def test_threads_share_one_engine_that_allocates_nothing_and_replays_a_graph(board, bundle, built):
     images = sorted(IMAGE.parent.iterdir())[:8]
     with deploykit.load(bundle) as predictor, ThreadPoolExecutor(4) as pool:
-        allocations_after_loading = board.gpu.allocations
         alone = [each.as_json() for each in predictor(images)]  # This also warms the engine up.
+        on_the_gpu = board.gpu.live.keys() - board.gpu.pinned
         board.gpu.launches = 0
+        board.gpu.uploaded_from.clear()
         board.gpu.replays = 0
         assert [each.as_json() for each in pool.map(predictor, images)] == alone
-    assert board.gpu.allocations == allocations_after_loading
+        assert board.gpu.live.keys() - board.gpu.pinned == on_the_gpu
+        assert len(set(board.gpu.uploaded_from)) <= 4  # Each thread writes its frames into one pinned buffer.
+        feeds, _ = predictor.prepare([cv2.imread(str(IMAGE))])
+        assert feeds["images"].ctypes.data in board.gpu.pinned
     assert board.gpu.replays == len(images)
     assert board.gpu.launches == 0
     with pytest.raises(deploykit.DeploykitError, match="closed"):
@@ -322,11 +447,21 @@ def test_doctor_gives_the_fix(monkeypatch):
 
 
 def test_the_trtexec_script_passes_the_pins(bundle):
-    Path("trtexec").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    Path("trtexec").write_text('#!/bin/sh\ntest "$1" = --help && cat help || printf "%s\\n" "$@"')
+    (bundle / "help").write_text("  --fp16  Enable fp16 precision")
     Path("trtexec").chmod(0o755)
     environment = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
     words = subprocess.check_output(["sh", bundle / "trtexec.sh", "--verbose"], env=environment, text=True).splitlines()
     assert {"--onnx=model.onnx", "--fp16", "--int8", "--precisionConstraints=obey", "--verbose"} <= set(words)
+    assert "--memPoolSize=workspace:1024" in words
+    own = subprocess.check_output(
+        ["sh", bundle / "trtexec.sh", "--memPoolSize=workspace:9"], env=environment, text=True
+    )
+    assert own.count("--memPoolSize") == 1
+    (bundle / "help").write_text("  --stronglyTyped")
+    refused = subprocess.run(["sh", bundle / "trtexec.sh"], env=environment, capture_output=True, text=True)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "--target tensorrt" in refused.stderr
     (argument,) = [word for word in words if word.startswith("--layerPrecisions=")]
     entries = argument.removeprefix("--layerPrecisions=").split(",")
     pins = dict(entry.split(":") for entry in entries)

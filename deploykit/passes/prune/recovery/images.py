@@ -48,7 +48,7 @@ class TrainingImages:
 
     def count_for(self, pixels: int, *, fewest: int, most: int) -> int:
         """Returns the number of images that have about so many pixels, so that work and memory suit any input size."""
-        height, width = self.images.signature.inputs[0].size
+        height, width = self.images.signature.network_size
         return min(max(round(pixels / (height * width)), fewest), most)
 
     def folds(self, count: int) -> list["TrainingImages"]:

@@ -1,0 +1,39 @@
+"""Sums the time of a runtime's layers by the PyTorch modules that they came from."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import onnx_ir as ir
+
+from deploykit.core.runtime import LayerTime
+from deploykit.onnxkit.nodes import name_of
+from deploykit.onnxkit.operators import Trait, has_trait
+from deploykit.onnxkit.provenance import label
+from deploykit.results import ModuleTime
+
+REFORMATS = "(reformats)"
+UNKNOWN = "(other)"
+
+
+def times_by_module(graph: ir.Graph, layers: Iterable[LayerTime]) -> tuple[ModuleTime, ...]:
+    """Returns the time of each module, the slowest first. `graph` is the float graph, which records them."""
+    nodes = {name_of(value): node for node in graph for value in node.outputs} | {name_of(node): node for node in graph}
+    milliseconds = defaultdict(list)
+    for layer in layers:
+        milliseconds[REFORMATS if layer.is_reformat else _module_of(layer, nodes)].append(layer.milliseconds)
+    times = (ModuleTime(module=module, milliseconds=sum(own), layers=len(own)) for module, own in milliseconds.items())
+    return tuple(sorted(times, key=lambda time: -time.milliseconds))
+
+
+def _module_of(layer: LayerTime, nodes: Mapping[str, ir.Node]) -> str:
+    """A layer that fuses several nodes counts for the one that multiplies matrices, which does nearly all the work."""
+    fused = [node for name in layer.names if (node := _node_named_in(name, nodes))]
+    if not fused:
+        return UNKNOWN
+    return label(max(fused, key=lambda node: has_trait(node, Trait.MULTIPLIES_MATRICES)))
+
+
+def _node_named_in(name: str, nodes: Mapping[str, ir.Node]) -> ir.Node | None:
+    """Returns the node with the longest name that starts this one. A runtime adds suffixes to what it rewrites."""
+    prefixes = (name[:length] for length in range(len(name), 0, -1))
+    return next((nodes[prefix] for prefix in prefixes if prefix in nodes), None)

@@ -1,0 +1,146 @@
+"""Implements `--frame`: the graph takes a camera's frames as they are, and resizes, pads and normalizes them itself."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.tape import Tape
+
+from deploykit.core.choices import Interpolation, Resize
+from deploykit.core.errors import DeploykitError
+from deploykit.core.record import Array, Tensors
+from deploykit.core.runtime import Runner
+from deploykit.core.signature import FrameResize, Preprocessing, TensorSpec
+from deploykit.data.preprocess import LETTERBOX_GREY, placement_of, to_input
+from deploykit.onnxkit.nodes import new_constant
+from deploykit.onnxkit.taping import integers
+from deploykit.sources.raw_input import NHWC_TO_NCHW, known_preprocessing, record_normalization, take_frames
+from deploykit.sources.signature_inference import LoadedModel
+from deploykit.sources.source import require_input_size, with_edited_graph
+
+_CHANNELS = 3
+
+
+def with_frame(loaded: LoadedModel, size: tuple[int, int], *, picks_bytes: bool = False) -> LoadedModel:
+    """Returns the model with an input of BGR frames of this height and width.
+
+    With `picks_bytes`, the pixels that the resizing reads are picked out before any become floats.
+    """
+    signature = loaded.signature
+    spec = signature.inputs[0]
+    preprocessing = known_preprocessing(signature, "--frame")
+    _require_bilinear_resizing(preprocessing)
+    if spec.takes_frames:
+        raise DeploykitError("The model takes bytes already.", "Drop --frame, or export from the checkpoint.")
+    frames_spec = TensorSpec(
+        name=spec.name, shape=(spec.shape[0], *size, _CHANNELS), dtype="uint8", dynamic_axes=spec.dynamic_axes
+    )
+    require_input_size([frames_spec])
+    resize = FrameResize(size=spec.size, **placement_of(size, spec.size, preprocessing)._asdict())
+
+    model = loaded.source.traced_model.clone()
+    tape = Tape()
+    frames = ir.val(spec.name, ir.DataType.UINT8, ir.Shape(["batch" if spec.dynamic_axes else spec.shape[0], *size, 3]))
+    resized = (_record_taps if picks_bytes else _record_resize)(tape, frames, size, resize)
+    normalized = record_normalization(tape, _record_border(tape, resized, resize), _CHANNELS, spec, preprocessing)
+    take_frames(model.graph, frames, tape, normalized, "frame")
+    source = with_edited_graph(loaded.source, model, _reference_on_frames(loaded.source.reference, spec, preprocessing))
+
+    # A dataset's images have other sizes than the camera's, so they are first fitted into frames.
+    into_frames = Preprocessing(resize=preprocessing.resize, bgr=True)
+    changes = {"inputs": (frames_spec,), "preprocessing": into_frames, "within_graph": preprocessing, "frame": resize}
+    note = f"The graph takes BGR frames that are {size[1]} wide and {size[0]} high, and resizes them itself."
+    return replace(
+        loaded,
+        source=replace(source, inputs=(frames_spec,)),
+        signature=signature.model_copy(update=changes),
+        recorded=loaded.recorded and loaded.recorded._replace(comparable=False),
+        input_notes=(*loaded.input_notes, note),
+    )
+
+
+def _require_bilinear_resizing(preprocessing: Preprocessing) -> None:
+    crops = preprocessing.resize in (Resize.CROP, Resize.SQUASH)
+    if crops or preprocessing.interpolation is not Interpolation.OPENCV:
+        raise DeploykitError(
+            f"--frame neither crops nor antialiases, and the model's preprocessing is: {preprocessing}.",
+            "Use --raw-input, which leaves the resizing on the CPU. Or give --resize stretch --interpolation opencv, "
+            "and check the accuracy with --data.",
+        )
+
+
+def _record_resize(tape: Tape, frames: ir.Value, size: tuple[int, int], resize: FrameResize) -> ir.Value:
+    """Records a bilinear Resize. The Cast comes first, since TensorRT has no other operator for bytes."""
+    pixels = tape.op("Cast", [frames], {"to": int(ir.DataType.FLOAT)})
+    pixels = tape.op("Transpose", [pixels], {"perm": NHWC_TO_NCHW})
+    if (resize.height, resize.width) == size:
+        return pixels
+    batch = tape.op("Shape", [pixels], {"end": 1})
+    sizes = tape.op("Concat", [batch, integers(_CHANNELS, resize.height, resize.width)], {"axis": 0})
+    return tape.op("Resize", [pixels, None, None, sizes], {"mode": "linear"})
+
+
+class _Tap(NamedTuple):
+    """One of the two neighbours that bilinear resizing blends, for every position along an axis."""
+
+    indices: Array
+    weights: Array
+
+
+def _taps(before: int, after: int) -> list[_Tap]:
+    """Returns the taps that resize an axis. At an odd whole ratio, as from 1080 to 360, only one has any weight."""
+    centres = np.clip((np.arange(after) + 0.5) * before / after - 0.5, 0, before - 1)
+    lower = np.floor(centres).astype(np.int64)
+    taps = [_Tap(lower, 1 - (centres - lower)), _Tap(np.minimum(lower + 1, before - 1), centres - lower)]
+    return [tap for tap in taps if tap.weights.any()]
+
+
+def _record_taps(tape: Tape, frames: ir.Value, size: tuple[int, int], resize: FrameResize) -> ir.Value:
+    """Records the same resizing as sums of picked pixels, which ONNX Runtime's CPU runs several times as fast.
+
+    It copies long runs of bytes quickly and single ones slowly. So only whole rows are gathered, and columns are first
+    turned into rows.
+    """
+    height, width = size
+    terms = []
+    for rows in _taps(height, resize.height):
+        picked = tape.op("Gather", [frames, new_constant(rows.indices)], {"axis": 1})
+        picked = tape.op("Reshape", [picked, integers(-1, resize.height, width * _CHANNELS)])
+        by_column = tape.op("Transpose", [picked], {"perm": [0, 2, 1]})
+        for columns in _taps(width, resize.width):
+            in_planes = columns.indices * _CHANNELS + np.arange(_CHANNELS)[:, None]
+            planes = tape.op("Gather", [by_column, new_constant(in_planes)], {"axis": 1})
+            planes = tape.op("Transpose", [planes], {"perm": [0, 1, 3, 2]})
+            pixels = tape.op("Cast", [planes], {"to": int(ir.DataType.FLOAT)})
+            terms.append((pixels, np.outer(rows.weights, columns.weights).astype(np.float32)))
+    return _record_weighted_sum(tape, terms)
+
+
+def _record_weighted_sum(tape: Tape, terms: Sequence[tuple[ir.Value, Array]]) -> ir.Value:
+    if len(terms) == 1:
+        return terms[0][0]
+    return tape.op("Sum", [tape.op("Mul", [pixels, new_constant(weights)]) for pixels, weights in terms])
+
+
+def _record_border(tape: Tape, pixels: ir.Value, resize: FrameResize) -> ir.Value:
+    height, width = resize.size
+    before = (0, 0, resize.top, resize.left)
+    after = (0, 0, height - resize.height - resize.top, width - resize.width - resize.left)
+    if not any((*before, *after)):
+        return pixels
+    return tape.op("Pad", [pixels, integers(*before, *after), new_constant(np.array(LETTERBOX_GREY, np.float32))])
+
+
+def _reference_on_frames(reference: Runner, spec: TensorSpec, preprocessing: Preprocessing) -> Runner:
+    """Returns a reference that prepares its frames with the code that prepares training images, and runs the model.
+
+    It is given the pixels as floats. Like the graph, it then does not round the resized pixels to bytes.
+    """
+
+    def run(feeds: Tensors) -> Tensors:
+        prepared, _ = to_input(list(feeds[spec.name].astype(np.float32)), spec, preprocessing)
+        return reference({spec.name: prepared})
+
+    return run
