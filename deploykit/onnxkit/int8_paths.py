@@ -70,13 +70,15 @@ def fused_with(conv: ir.Node) -> FusedConv:
     """Returns the kernel that a convolution starts."""
     result = _activated(conv.outputs[0])
     add = sole_reader(result)
-    if add is None or add.op_type != "Add" or len(set(variables(add))) != 2:
+    if add is None or add.op_type != "Add" or len(set(variables(add))) != 2 or skip_input(add) is result:
         return FusedConv(result)
-    # An Add of two convolutions can join only one of them.
-    if result is not next(filter(_is_read_once_from_a_convolution, operands(add))):
-        return FusedConv(result)
-    (skip,) = (value for value in operands(add) if value is not result)
-    return FusedConv(_activated(add.outputs[0]), add, skip)
+    return FusedConv(_activated(add.outputs[0]), add, skip_input(add))
+
+
+def skip_input(add: ir.Node) -> ir.Value:
+    """Returns the operand of a residual Add that is not its convolution's. Of two convolutions, the first gets it."""
+    first, second = operands(add)
+    return second if _is_read_once_from_a_convolution(first) else first
 
 
 def _activated(value: ir.Value) -> ir.Value:

@@ -149,6 +149,7 @@ class Predictor:
         return Faces(points)
 
     def close(self) -> None:
+        self._local = threading.local()  # The canvases may lie in the runtime's own memory.
         self.runtime.close()
 
     def __enter__(self) -> "Predictor":

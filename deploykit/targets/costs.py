@@ -111,7 +111,9 @@ class Roofline:
         if not self.charges_reformats or not is_elementwise or len(variables(node)) != 1:
             return 0
         concat = made_by(variables(node)[0], "Concat")
-        return sum(map(self.conversion, (*operands(concat), *concat.outputs))) if concat else 0
+        if concat is None or len(shape_of(concat.outputs[0])) != 4:  # Only feature maps are ever INT8.
+            return 0
+        return sum(map(self.conversion, (*operands(concat), *concat.outputs)))
 
     def _is_fused_residual(self, add: ir.Node) -> bool:
         """Returns whether the layer before this Add can add the other operand as it writes its own output."""

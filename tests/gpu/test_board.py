@@ -16,6 +16,7 @@ import pytest
 from conftest import DEMO, DEMO_DATA, run
 
 import deploykit
+from deploykit.onnxkit.session import library
 from deploykit.targets import jetson
 from deploykit.targets.registry import TARGETS
 
@@ -26,6 +27,7 @@ TARGET = None if jetson.board() else "tensorrt"
 
 @pytest.fixture(scope="module")
 def build_result(tmp_path_factory):
+    pytest.importorskip("tensorrt")
     folder = tmp_path_factory.mktemp("board") / "bundle"
     if given := os.environ.get("DEPLOYKIT_BUNDLE"):
         shutil.copytree(given, folder)
@@ -56,6 +58,16 @@ def test_trtexec_builds_an_engine_that_passes(built_bundle):
     assert deploykit.check(folder, engine=folder / "model.engine").parity.passed
 
 
+def test_int8_with_a_frame_and_a_top_k_builds_and_is_profiled():
+    """Ultralytics has seen TensorRT 10.3 crash on a TopK in INT8, though with a calibrator: ultralytics#23841."""
+    pytest.importorskip("tensorrt")
+    pytest.importorskip("torch")
+    result = deploykit.export(DEMO, fp16_pconv=True, frame="1280x720", top_k=100, target=TARGET)
+    assert result.engine.parity.passed
+    assert result.engine.fusion.in_and_out > 0
+    assert "fine.0" in {each.module for each in deploykit.bench(result.folder, profile=True, seconds=1).modules}
+
+
 def test_threads_get_the_same_results_and_memory_is_flat(built_bundle):
     with deploykit.load(built_bundle) as predictor, ThreadPoolExecutor(4) as pool:
         alone = [each.as_json() for each in predictor(IMAGES)]
@@ -68,6 +80,8 @@ def test_threads_get_the_same_results_and_memory_is_flat(built_bundle):
 
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
 def test_onnx_runtimes_gpu_providers_find_what_the_cpu_does(built_bundle, provider):
+    if f"{provider}executionprovider" not in map(str.lower, library().get_available_providers()):
+        pytest.skip("it needs onnxruntime-gpu")
     on_gpu = deploykit.load(built_bundle, provider=provider)
     on_cpu = deploykit.load(built_bundle, provider="cpu")
     assert provider in on_gpu.runtime.name.lower()
@@ -80,8 +94,8 @@ def test_onnx_runtimes_gpu_providers_find_what_the_cpu_does(built_bundle, provid
 
 
 def test_we_are_faster_than_ultralytics_engine_with_fewer_copies(assets, monkeypatch):
-    from ultralytics import YOLO
-
+    pytest.importorskip("tensorrt")
+    YOLO = pytest.importorskip("ultralytics").YOLO  # noqa: N806
     monkeypatch.setattr(sys, "path", [*sys.path, str(assets / "models")])
     checkpoint = shutil.copy(assets / "models" / "yolo11n_partial.pt", ".")
     ours = deploykit.export(checkpoint, code=assets / "models", target=TARGET).engine.engine

@@ -3,8 +3,10 @@
 In TensorRT's place, a stand-in launches one real GPU kernel on the stream that it is handed.
 """
 
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,7 +27,7 @@ from deploykit.targets.tensorrt.runtime import EngineRuntime
 
 pytestmark = pytest.mark.gpu
 GRAPH = '<ir_version: 8, opset_import: ["": 17]> g (float[n,3,h,w] x) => (float[n,3,h,w] y) { y = Add(x, x) }'
-SOURCE = """__global__ void twice(float *x, float *y, int n) {
+SOURCE = """extern "C" __global__ void twice(float *x, float *y, int n) {
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x) y[i] = 2 * x[i];
 }"""
 
@@ -34,19 +36,18 @@ class DoublingGpu:
     """Takes the place of the stand-in for CUDA, and doubles `x` into `y` on the real GPU."""
 
     def __init__(self):
-        from pycuda import compiler
-
         self.launches = 0
         self.is_capturable = True
-        self.stream = cuda.Stream()
-        with self.stream.current():
-            code = compiler.compile(SOURCE)
-        from cuda.bindings import driver
-
-        self.api = driver
-        with self.stream.current():
-            _, self.module = driver.cuModuleLoadData(code)
-            _, self.function = driver.cuModuleGetFunction(self.module, b"twice")
+        self.context = cuda.Context()
+        self.api = self.context.driver
+        nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "twice.cu").write_text(SOURCE)
+            subprocess.run([nvcc, "-arch=native", "--cubin", "twice.cu"], cwd=folder, check=True)
+            code = Path(folder, "twice.cubin").read_bytes()
+        with self.context.current():
+            _, self.module = self.api.cuModuleLoadData(code)
+            _, self.function = self.api.cuModuleGetFunction(self.module, b"twice")
 
     def launch(self, stream, inputs, outputs, compute):
         self.launches += 1
@@ -86,7 +87,7 @@ def assert_doubles(runtime, seed, shape=(1, 3, 320, 320)):
 
 
 def free_memory(gpu):
-    with gpu.stream.current():
+    with gpu.context.current():
         return gpu.api.cuMemGetInfo()[1]
 
 
@@ -114,6 +115,19 @@ def test_threads_load_run_and_close(gpu):
         list(pool.map(EngineRuntime.close, runtimes))
     with pytest.raises(DeploykitError, match="closed"):
         assert_doubles(runtimes[0], 0)
+
+
+def test_inputs_are_read_from_pinned_memory_that_outlives_the_engine(gpu):
+    runtime = loaded(gpu)
+    inputs = [runtime.empty_input((1, 3, 64, 64), np.float32) for _ in range(20)]  # The last few are not pinned.
+    with gpu.context.current():
+        statuses = [gpu.api.cuMemHostGetFlags(values.ctypes.data)[0] for values in (inputs[0], inputs[-1])]
+    assert [bool(status) for status in statuses] == [False, True]
+    for number, values in enumerate(inputs):
+        values.fill(number)
+        assert (runtime({"x": values})["y"] == 2 * number).all()
+    runtime.close()
+    assert [values.mean() for values in inputs] == list(range(20))
 
 
 def test_memory_is_flat_over_many_frames_and_is_given_back(gpu):

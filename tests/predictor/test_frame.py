@@ -52,7 +52,8 @@ def test_the_graph_prepares_a_frame_as_training_does_to_within_one_level(target,
     wanted, got = (
         deploykit.load(each.folder, provider="cpu")(noise(*size)).tensors["output"] for each in (usual, framed)
     )
-    np.testing.assert_allclose(got, wanted, atol=1 / 255 / min(how.get("std", [1])))
+    roundings = 2 if channels == 1 else 1  # On the host, making an image grey rounds it to bytes again.
+    np.testing.assert_allclose(got, wanted, atol=roundings / 255 / min(how.get("std", [1])))
 
 
 @pytest.mark.parametrize("fault", ["the border's colour", "half a pixel"])
@@ -82,8 +83,7 @@ def test_a_frame_is_padded_only_to_the_stride_and_its_boxes_are_in_its_own_pixel
 
 @pytest.mark.parametrize("task", ["segment", "pose", "semantic"])
 def test_labels_follow_an_image_into_the_frame_and_on_into_the_network(backbone, task):
-    write = shapes.write_masks if task == "semantic" else lambda root, splits: shapes.write_yolo(root, task, splits)
-    options = {"imgsz": SIZE, "data": write("set", shapes.splits(train=4, val=30)), **FLOAT}
+    options = {"imgsz": SIZE, "data": shapes.write_yolo("set", task, shapes.splits(train=4, val=30)), **FLOAT}
     usual = deploykit.export(Yolo(backbone, task), output="usual", **options).parity.scores
     framed = deploykit.export(Yolo(backbone, task), frame=(3 * SIZE, 3 * shapes.HEIGHT), **options).parity.scores
     assert min(score.exported for score in usual) > 30

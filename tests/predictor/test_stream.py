@@ -38,10 +38,10 @@ def brightness(tmp_path_factory):
 
 
 def write_ramp(name, frames):
-    """Writes a video whose frames each have four times their number as their grey level."""
+    """Writes a video whose frames each have eight times their number as their grey level."""
     video = cv2.VideoWriter(name, cv2.VideoWriter.fourcc(*"MJPG"), 30, (64, 48))
     for number in range(frames):
-        video.write(np.full((48, 64, 3), 4 * number, np.uint8))
+        video.write(np.full((48, 64, 3), 8 * number % 256, np.uint8))
     video.release()
     return name
 
@@ -58,8 +58,8 @@ def test_a_file_loses_no_frame_however_slowly_it_is_read(options):
         results.append(result)
         time.sleep(0.002)
     assert [result.index for result in results] == list(range(30))
-    assert [round(result.image.mean() / 4) for result in results] == list(range(30))
-    assert [round(255 * result.prediction.tensors["output"][0] / 4) for result in results] == list(range(30))
+    assert [round(result.image.mean() / 8) for result in results] == list(range(30))
+    assert [round(255 * result.prediction.tensors["output"][0] / 8) for result in results] == list(range(30))
     assert (stream.dropped, stream.notes) == (0, [])
 
 

@@ -1,7 +1,7 @@
 """Runs the calibration images through a model once, and keeps all that a plan for any choice of layers needs."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from deploykit.onnxkit.activations import activation_after
 from deploykit.onnxkit.nodes import attribute, is_depthwise, name_of, operands
 from deploykit.passes.quantize import placement, statistics
 from deploykit.passes.quantize.equalization import Equalized
-from deploykit.passes.quantize.fusion import Fusions
 from deploykit.passes.quantize.rounding import INT8_MAX, round_weights
 from deploykit.passes.quantize.scales import QuantizationParameters, choose_parameters
 from deploykit.passes.quantize.statistics import Histogram, PatchMoments
@@ -60,22 +59,19 @@ class Calibration:
 
     model: ir.Model  # The float model, with the weights from before equalization.
     quantizable: Sequence[ir.Node]  # The convolutions that may be INT8.
+    adds: Sequence[ir.Node]  # The residual Adds that may read their skip input in INT8, for a target that asks.
     support: Int8Support
-    fusions: Fusions | None  # A target that does not count reformats has none.
     equalized: Equalized
     histograms: Mapping[ir.Value, Histogram]
     # These are the parameters with every quantizable layer in INT8, and with the default settings.
     default_parameters: Mapping[ir.Value, QuantizationParameters]
     rounded_weights: Mapping[ir.Node, RoundedWeights]
 
-    def quantized_skips(self, convs: Collection[ir.Node]) -> dict[ir.Node, ir.Value]:
-        """Returns the skip inputs to quantize when these convolutions are INT8, each by the one that it is added to."""
-        return self.fusions.quantized_skips(set(convs)) if self.fusions else {}
-
 
 def calibrate(
     model: ir.Model,
     quantizable: Sequence[ir.Node],
+    adds: Sequence[ir.Node],
     equalized: Equalized,
     support: Int8Support,
     images: ImageSet,
@@ -83,8 +79,7 @@ def calibrate(
 ) -> Calibration:
     """Collects a histogram of every tensor that may be quantized, and rounds the weights of every quantizable layer."""
     outputs = placement.quantized_outputs(model.graph, quantizable, quantizable, support)
-    fusions = Fusions(model.graph, quantizable) if support.counts_reformats else None
-    skips = list(fusions.quantized_skips(set(quantizable)).values()) if fusions else []
+    skips = placement.skip_inputs(adds)
     histograms = _empty_histograms(placement.inputs_of(quantizable), [*outputs, *skips], equalized, images)
     moments = {conv: PatchMoments(conv, len(images)) for conv in quantizable}
     batches = progress.track(images, "Calibrating", len(images))
@@ -114,7 +109,7 @@ def calibrate(
         model=model,
         quantizable=quantizable,
         support=support,
-        fusions=fusions,
+        adds=adds,
         equalized=equalized,
         histograms=histograms,
         default_parameters=parameters,

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from deploykit.core.disjoint_sets import DisjointSets
 from deploykit.onnxkit.activations import activation_before
-from deploykit.onnxkit.int8_paths import layers_behind, moves_int8, upstream
+from deploykit.onnxkit.int8_paths import layers_behind, moves_int8, skip_input, upstream
 from deploykit.onnxkit.nodes import operands
 from deploykit.onnxkit.operators import Trait, has_trait
 from deploykit.targets.base import Int8Support
@@ -16,6 +16,10 @@ from deploykit.targets.base import Int8Support
 def inputs_of(convs: Iterable[ir.Node]) -> list[ir.Value]:
     """Returns the tensors that these convolutions read, each once."""
     return list(dict.fromkeys(operands(conv)[0] for conv in convs))
+
+
+def skip_inputs(adds: Iterable[ir.Node]) -> list[ir.Value]:
+    return list(map(skip_input, adds))
 
 
 def groups_sharing_a_scale(values: Collection[ir.Value]) -> list[list[ir.Value]]:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from deploykit.core.choices import Precision
 from deploykit.core.plan import LayerPlan, Plan, TensorPlan, Weights
-from deploykit.onnxkit.int8_paths import data_inputs, fused_with
+from deploykit.onnxkit.int8_paths import data_inputs
 from deploykit.onnxkit.nodes import name_of, operands
 from deploykit.passes.quantize import activation_folding, placement
 from deploykit.passes.quantize.calibration import DEFAULT_SETTINGS, Calibration, CalibrationSettings
@@ -16,44 +16,52 @@ from deploykit.passes.quantize.scales import UINT8_MAX, QuantizationParameters, 
 _BOUND_TOLERANCE = 1.001
 
 
-def write_plan(calibration: Calibration, convs: Collection[ir.Node], settings: CalibrationSettings) -> Plan:
-    """Returns the plan with these convolutions in INT8, and with scales that are chosen for just these."""
-    skips = calibration.quantized_skips(convs).values()
+def write_plan(calibration: Calibration, layers: Collection[ir.Node], settings: CalibrationSettings) -> Plan:
+    """Returns the plan with these convolutions and Adds in INT8, and with scales that are chosen for just these."""
+    convs, adds = _convolutions_and_adds(layers)
     parameters = choose_parameters(
-        calibration.model.graph, convs, skips, calibration.histograms, calibration.support, settings.clipping_weight
+        calibration.model.graph,
+        convs,
+        placement.skip_inputs(adds),
+        calibration.histograms,
+        calibration.support,
+        settings.clipping_weight,
     )
-    return _write(calibration, convs, parameters, placed_among=convs, denoise=settings.denoise)
+    return _write(calibration, layers, parameters, placed_among=convs, denoise=settings.denoise)
 
 
-def write_sensitivity_plan(calibration: Calibration, convs: Collection[ir.Node]) -> Plan:
+def write_sensitivity_plan(calibration: Calibration, layers: Collection[ir.Node]) -> Plan:
     """Returns the plan with these alone in INT8, with the scales and Q/DQ that they would have in full INT8."""
     return _write(
         calibration,
-        convs,
+        layers,
         calibration.default_parameters,
         placed_among=calibration.quantizable,
         denoise=DEFAULT_SETTINGS.denoise,
     )
 
 
+def _convolutions_and_adds(layers: Collection[ir.Node]) -> tuple[list[ir.Node], list[ir.Node]]:
+    return [node for node in layers if node.op_type == "Conv"], [node for node in layers if node.op_type == "Add"]
+
+
 def _write(
     calibration: Calibration,
-    convs: Collection[ir.Node],
+    layers: Collection[ir.Node],
     parameters: Mapping[ir.Value, QuantizationParameters],
     *,
     placed_among: Collection[ir.Node],
     denoise: bool,
 ) -> Plan:
-    """Returns the plan with `convs` in INT8, and with Q/DQ placed as if all of `placed_among` were INT8."""
+    """Returns the plan with `layers` in INT8, and with Q/DQ placed as if all of `placed_among` were INT8."""
+    convs, adds = _convolutions_and_adds(layers)
     graph = calibration.model.graph
     support = calibration.support
 
     # Find the nodes that read INT8, and the tensors that are quantized for them.
-    skips = {conv: skip for conv, skip in calibration.quantized_skips(placed_among).items() if conv in convs}
-    adds = [add for conv in skips if (add := fused_with(conv).add)]
-    data_movement = placement.data_movement_nodes(graph, [*convs, *adds])
-    int8_nodes = [*convs, *data_movement, *adds]
-    inputs = [*(value for node in (*convs, *data_movement) for value in data_inputs(node)), *skips.values()]
+    data_movement = placement.data_movement_nodes(graph, layers)
+    int8_nodes = [*layers, *data_movement]
+    inputs = [value for node in (*convs, *data_movement) for value in data_inputs(node)] + placement.skip_inputs(adds)
     outputs = placement.quantized_outputs(graph, convs, placed_among, support)
     quantized = {value: parameters[value] for value in (*inputs, *outputs)}
     int8_nodes += [producer for value in outputs if (producer := value.producer())]

@@ -14,7 +14,7 @@ An INT8 plan is post-training quantization, in these steps:
 5. Measure the output error that each one causes when it alone is INT8 (`search.measure_sensitivity`).
 6. Start with them in INT8. Move those with the most error for the time or the work that they save back to float, for as
    long as the target's share of the multiply-adds stays in INT8 (`search.LayerChooser`). For TensorRT, that time
-   includes the reformats that a move adds (`fusion.py`), and the first plan makes only the moves that are worth it.
+   includes the reformats that a move adds (`fusion_search.py`), and the first plan makes only moves that pay.
 7. Write a plan for the chosen layers with each of a few calibration settings (`plan_writing.py`), and keep the plan
    with the least output error (`search.best_plan`).
 
@@ -43,6 +43,8 @@ from deploykit.passes.quantize.calibration import calibrate
 from deploykit.passes.quantize.config import QuantizationConfig
 from deploykit.passes.quantize.equalization import Equalized, equalize
 from deploykit.passes.quantize.fp32_layers import fp32_layers
+from deploykit.passes.quantize.fusion import Fusions
+from deploykit.passes.quantize.fusion_search import FusionChooser
 from deploykit.targets.base import Target
 from deploykit.tasks.base import Task
 
@@ -101,13 +103,14 @@ class Int8Planner:
         quantizable = self._convolutions_except(ruled_out)
 
         # Steps 4 and 5 measure them, once for all the plans.
-        calibration = calibrate(self.model, quantizable, equalized, support, calibration_images, self.progress)
+        fusions = Fusions(self.model.graph, quantizable) if support.counts_reformats else None
+        adds = fusions.adds if fusions else []
+        calibration = calibrate(self.model, quantizable, adds, equalized, support, calibration_images, self.progress)
         groups = search.measure_sensitivity(calibration, self.task, search_images, self.progress)
 
         # Steps 6 and 7 choose among them.
-        chooser = search.LayerChooser(groups, self.target.cost, support.fallback_copies, calibration.fusions)
         last_chosen = None
-        for chosen in self._choices(chooser, quantizable, ineligible):
+        for chosen in self._choices(groups, fusions, ineligible):
             if chosen == last_chosen:
                 continue
             last_chosen = chosen
@@ -117,18 +120,21 @@ class Int8Planner:
             yield plan.model_copy(update={"float_precision": self._float_precision})
 
     def _choices(
-        self, chooser: search.LayerChooser, quantizable: Collection[ir.Node], ineligible: Collection[str]
+        self, groups: Sequence[search.LayerGroup], fusions: Fusions | None, ineligible: Collection[str]
     ) -> Iterator[list[ir.Node]]:
         """Yields the INT8 layers of each plan. A share that the user has asked for has no fallback."""
-        if self.config.share is not None:
-            yield chooser.choose(self.config.share * search.work_of(quantizable), is_strict=True)
+        support, cost, share = self.target.int8, self.target.cost, self.config.share
+        floors = [self._least_int8_work(each, ineligible) for each in support.shares]
+        if share is not None:
+            floors = [share * search.work_of([layer for group in groups for layer in group.layers])]
+        if fusions is None:
+            on_cpu = search.LayerChooser(groups, cost, support.fallback_copies)
+            yield from (on_cpu.choose(floor, is_strict=share is not None) for floor in floors)
             return
-        support = self.target.int8
-        if support.counts_reformats:
-            latency = self.target.cost(list(self.model.graph))
-            yield chooser.choose(self._least_int8_work(support.shares[0], ineligible), latency=latency)
-        for share in support.shares:
-            yield chooser.choose(self._least_int8_work(share, ineligible))
+        chooser = FusionChooser(groups, fusions, cost, latency=cost(list(self.model.graph)))
+        if share is None:
+            yield chooser.choose(floors[0], only_if_it_pays=True)
+        yield from map(chooser.choose, floors)
 
     def _convolutions_except(self, names: Collection[str]) -> list[ir.Node]:
         convs = [conv for conv in eligibility.convolutions(self.model.graph) if conv.name not in names]
@@ -176,10 +182,10 @@ class Int8Planner:
         reason = "too much error, or too many conversions, for the time saved"
         layers = {}
         for group in groups:
-            for conv in group.convs:
-                if conv in chosen:
-                    layer = LayerPlan(precision=Precision.INT8, error=group.error_per_conv)
+            for node in group.layers:
+                if node in chosen:
+                    layer = LayerPlan(precision=Precision.INT8, error=group.error_per_layer)
                 else:
-                    layer = LayerPlan(precision=self._float_precision, reason=reason, error=group.error_per_conv)
-                layers[name_of(conv)] = layer
+                    layer = LayerPlan(precision=self._float_precision, reason=reason, error=group.error_per_layer)
+                layers[name_of(node)] = layer
         return layers

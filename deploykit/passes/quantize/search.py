@@ -6,10 +6,8 @@ moves the layers with the most error for the time that INT8 saves back to float.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -24,7 +22,6 @@ from deploykit.onnxkit.session import Session
 from deploykit.onnxkit.work import multiply_adds
 from deploykit.passes.quantize import placement
 from deploykit.passes.quantize.calibration import SETTINGS_TO_TRY, Calibration
-from deploykit.passes.quantize.fusion import Fusions
 from deploykit.passes.quantize.plan_writing import write_plan, write_sensitivity_plan
 from deploykit.targets.costs import CostModel
 from deploykit.tasks.base import Task
@@ -35,19 +32,20 @@ _SETTINGS_WORK = _SENSITIVITY_WORK / 4  # The multiply-adds to spend on comparin
 _FEWEST_IMAGES = 4
 _MOST_IMAGES = 96
 
-_NEXT_TO_NOTHING = 1e-9  # The price of a move that costs nothing or gains time, so that it comes first.
-
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """The convolutions that read one tensor. They share its Q/DQ, so they are measured and chosen together."""
+    """The convolutions that read one tensor. They share its Q/DQ, so they are measured and chosen together.
 
-    convs: tuple[ir.Node, ...]
+    For TensorRT, each residual Add is a group too, since the rounding of its skip input is a choice of its own.
+    """
+
+    layers: tuple[ir.Node, ...]
     error: float  # The output error with this group alone in INT8, as a share of the sum over all groups.
 
     @property
-    def error_per_conv(self) -> float:
-        return self.error / len(self.convs)
+    def error_per_layer(self) -> float:
+        return self.error / len(self.layers)
 
 
 def work_of(nodes: Collection[ir.Node]) -> int:
@@ -59,47 +57,29 @@ def measure_sensitivity(calibration: Calibration, task: Task, images: ImageSet, 
     readers_of = defaultdict(list)
     for conv in calibration.quantizable:
         readers_of[operands(conv)[0]].append(conv)
-    groups = list(readers_of.values())
+    groups = [*readers_of.values(), *([add] for add in calibration.adds)]
 
-    plans = (write_sensitivity_plan(calibration, convs) for convs in groups)
+    plans = (write_sensitivity_plan(calibration, layers) for layers in groups)
     batches = _affordable_batches(calibration.model, images, _SENSITIVITY_WORK, trials=len(groups))
     measured = _output_errors(calibration.model, plans, task, batches)
     errors = list(progress.track(measured, "Ranking layers", len(groups)))
     total_error = sum(errors) or 1
-    return [LayerGroup(tuple(convs), error / total_error) for convs, error in zip(groups, errors, strict=True)]
-
-
-class _Move(NamedTuple):
-    """Some layers that could go from INT8 to float together."""
-
-    convs: set[ir.Node]
-    error: float  # The share of the error that this removes.
-    work: float
-    time: float  # The microseconds that it adds in all. They are negative where INT8 loses time.
-    reformat_time: float  # The part of those that comes from reformats.
+    return [LayerGroup(tuple(layers), error / total_error) for layers, error in zip(groups, errors, strict=True)]
 
 
 class LayerChooser:
-    """Chooses the INT8 layers greedily. It starts from INT8, and moves the worst group to float at each turn.
+    """Chooses the INT8 layers for a CPU. It starts from INT8, and moves the worst group to float at each turn.
 
     Some layers save less time in INT8 than it takes to quantize their input. They pay only beside an INT8 neighbour,
     which shares that conversion, so they move to float together with their last one. Those that have none start in
     float, whatever the limit.
     """
 
-    def __init__(
-        self, groups: Sequence[LayerGroup], cost: CostModel, fallback_copies: float = 0, fusions: Fusions | None = None
-    ) -> None:
-        """A move to float adds conversions, which one of the last two arguments accounts for.
-
-        `fallback_copies` is how often a CPU copies a tensor between an INT8 layer and a float one. `fusions` tells
-        where TensorRT has to reformat, which depends on the layers that are in float already.
-        """
-        self._fusions = fusions
-        self._conversion_time = cache(cost.conversion)
+    def __init__(self, groups: Sequence[LayerGroup], cost: CostModel, fallback_copies: float = 0) -> None:
+        """`fallback_copies` is how often the target copies a tensor between an INT8 layer and a float one."""
         self._groups = groups
-        self._convs = [conv for group in groups for conv in group.convs]
-        self._error = {conv: group.error_per_conv for group in groups for conv in group.convs}
+        self._convs = [conv for group in groups for conv in group.layers]
+        self._error = {conv: group.error_per_layer for group in groups for conv in group.layers}
         self._neighbours = placement.int8_neighbours(self._convs)
 
         work = {conv: float(multiply_adds(conv)) for conv in self._convs}
@@ -109,81 +89,57 @@ class LayerChooser:
         # A float layer among INT8 ones loses its saving, and also adds a conversion on each side. The limit is stated
         # in work, so that time is charged as work too, at the model's average rate. If INT8 saves 1 ms on 100 M
         # multiply-adds, then 0.01 ms of conversions uses up as much of the part that may be float as 1 M of them do.
-        self._work_per_microsecond = _total(work, self._convs) / _total(time_saved, self._convs)
+        work_per_microsecond = total(work, self._convs) / total(time_saved, self._convs)
         self._time_lost: dict[ir.Node, float] = {}
         self._charged_work: dict[ir.Node, float] = {}
         for conv in self._convs:
             conversion_time = fallback_copies * (cost.conversion(operands(conv)[0]) + cost.conversion(conv.outputs[0]))
             self._time_lost[conv] = time_saved[conv] + conversion_time
-            self._charged_work[conv] = work[conv] + conversion_time * self._work_per_microsecond
-        self._conversion_work = _total(self._charged_work, self._convs) - _total(work, self._convs)
+            self._charged_work[conv] = work[conv] + conversion_time * work_per_microsecond
+        self._conversion_work = total(self._charged_work, self._convs) - total(work, self._convs)
 
-    def choose(self, least_int8_work: float, *, is_strict: bool = False, latency: float | None = None) -> list[ir.Node]:
+    def choose(self, least_int8_work: float, *, is_strict: bool = False) -> list[ir.Node]:
         """Returns the convolutions that stay in INT8, when they must hold at least this many multiply-adds.
 
         A move to float costs time, but the limit is on work. So the groups are ranked once by their error for the time
-        lost and once by their error for the work, and the better choice is returned.
-
-        With `is_strict`, the limit holds even for layers that lose time in INT8. Given the model's `latency`, a move
-        is made only if it removes a larger share of the error than it adds to that latency.
+        lost and once by their error for the work, and the choice that leaves less error is returned.
+        With `is_strict`, the limit also holds for the layers that have no neighbour.
         """
         start = {
             conv for conv in self._convs if is_strict or self._neighbours[conv] or conv not in self._needs_neighbour
         }
         # The total and the floor both include every conversion, so the room between them is still the spare work.
         least_charged_work = least_int8_work + self._conversion_work
-
-        def by_time(move: _Move) -> float:
-            return move.error / max(move.time, _NEXT_TO_NOTHING)
-
-        def by_work(move: _Move) -> float:
-            return move.error / max(move.work + move.reformat_time * self._work_per_microsecond, _NEXT_TO_NOTHING)
-
-        def loss(in_int8: set[ir.Node]) -> float:
-            time = self._reformat_time(in_int8) - _total(self._time_lost, in_int8)
-            return _total(self._error, in_int8) + (time / latency if latency else 0)
-
-        choices = (self._choose_greedily(start, merit, least_charged_work, latency) for merit in (by_time, by_work))
-        best = min(choices, key=loss)
+        by_time = self._choose_greedily(start, self._time_lost, least_charged_work)
+        by_work = self._choose_greedily(start, self._charged_work, least_charged_work)
+        best = min(by_time, by_work, key=lambda in_int8: total(self._error, in_int8))
         return [conv for conv in self._convs if conv in best]
 
     def _choose_greedily(
-        self, in_int8: set[ir.Node], merit: Callable[[_Move], float], least_charged_work: float, latency: float | None
+        self, start: set[ir.Node], price: Mapping[ir.Node, float], least_charged_work: float
     ) -> set[ir.Node]:
-        """Makes the move to float that has the most merit, until the limit or the latency allows no move."""
+        """Makes the move to float that removes the most error for its price, until the limit allows no move."""
+        in_int8 = set(start)
         while True:
-            spare_work = _total(self._charged_work, in_int8) - least_charged_work
-            moves = self._moves(in_int8, spare_work)
-            allowed = [move for move in moves if latency is None or move.error > move.time / latency]
+            spare_work = total(self._charged_work, in_int8) - least_charged_work
+            moves = (self._leaving_with(group, in_int8) for group in self._groups)
+            allowed = [convs for convs in moves if convs and total(self._charged_work, convs) <= spare_work]
             if not allowed:
                 return in_int8
-            in_int8 = in_int8 - max(allowed, key=merit).convs
-
-    def _moves(self, in_int8: set[ir.Node], spare_work: float) -> Iterator[_Move]:
-        """Yields each move to float that takes no more than the spare work."""
-        reformat_time = self._reformat_time(in_int8)
-        for group in self._groups:
-            convs = self._leaving_with(group, in_int8)
-            work = _total(self._charged_work, convs)
-            if convs and work <= spare_work:
-                added = self._reformat_time(in_int8 - convs) - reformat_time
-                yield _Move(convs, _total(self._error, convs), work, _total(self._time_lost, convs) + added, added)
-
-    def _reformat_time(self, in_int8: set[ir.Node]) -> float:
-        return math.fsum(map(self._conversion_time, self._fusions.reformatted(in_int8))) if self._fusions else 0
+            in_int8 -= max(allowed, key=lambda convs: total(self._error, convs) / total(price, convs))
 
     def _leaving_with(self, group: LayerGroup, in_int8: set[ir.Node]) -> set[ir.Node]:
         """Returns the group's INT8 layers, and the layers that need an INT8 neighbour and have only these."""
-        leaving = in_int8.intersection(group.convs)
+        leaving = in_int8.intersection(group.layers)
         neighbours = {other for conv in leaving for other in self._neighbours[conv]}
         at_risk = neighbours & in_int8 & self._needs_neighbour
         left_alone = {conv for conv in at_risk if leaving.issuperset(self._neighbours[conv] & in_int8)}
         return leaving | left_alone
 
 
-def best_plan(calibration: Calibration, convs: Collection[ir.Node], task: Task, images: ImageSet) -> Plan:
+def best_plan(calibration: Calibration, layers: Collection[ir.Node], task: Task, images: ImageSet) -> Plan:
     """Writes one plan for each of the calibration settings, and returns the one with the least output error."""
-    plans = [write_plan(calibration, convs, settings) for settings in SETTINGS_TO_TRY]
+    plans = [write_plan(calibration, layers, settings) for settings in SETTINGS_TO_TRY]
     batches = _affordable_batches(calibration.model, images, _SETTINGS_WORK, trials=len(plans))
     errors = list(_output_errors(calibration.model, plans, task, batches))
     return plans[int(np.argmin(errors))]
@@ -208,5 +164,5 @@ def _affordable_batches(model: ir.Model, images: ImageSet, work: float, trials: 
     return list(images.first(int(np.clip(image_count, _FEWEST_IMAGES, _MOST_IMAGES))))
 
 
-def _total(figures: Mapping[ir.Node, float], convs: Collection[ir.Node]) -> float:
-    return math.fsum(figures[conv] for conv in convs)  # This sum is exact, so a set's order cannot change a choice.
+def total(figures: Mapping[ir.Node, float], layers: Collection[ir.Node]) -> float:
+    return math.fsum(figures[layer] for layer in layers)  # It is exact, so a set's order cannot change a choice.

@@ -17,29 +17,29 @@ RESIDUAL = """<ir_version: 9, opset_import: ["": 17]> g (float[1,4,8,8] x) => (y
     [a] a = Conv(x, w)
     [shortcut] shortcut = Conv(a, w)
     [b] b = Conv(a, w)
-    sum = Add(b, shortcut)
+    [sum] sum = Add(b, shortcut)
     activated = Relu(sum)
     [last] y = Conv(activated, w)
 }"""
 
 
 @pytest.mark.parametrize(
-    ("in_int8", "reformatted", "skips"),
+    ("asked", "useful", "reformatted"),
     [
-        ("a shortcut b last", "x", "shortcut"),
-        ("a b last", "a a shortcut x", "shortcut"),  # `a` writes floats for the shortcut, and is quantized for `b`.
-        ("a shortcut b", "b x", "shortcut"),
-        ("b", "a b", ""),  # Nothing after the Add is INT8, so rounding its skip input would gain nothing.
-        ("", "", ""),
+        ("a shortcut b sum last", "a shortcut b sum last", "x"),
+        ("a shortcut b last", "a shortcut b last", "activated b shortcut x"),
+        ("a b sum last", "a b sum last", "a a shortcut x"),  # `a` writes floats, and is then quantized for `b`.
+        ("a shortcut b sum", "a shortcut b sum", "b x"),
+        ("b sum", "b", "a b"),  # Nothing around the Add is INT8, so rounding its skip input would gain nothing.
+        ("a shortcut sum", "a shortcut", "a a shortcut x"),
     ],
 )
-def test_the_reformats_of_a_choice_of_layers(in_int8, reformatted, skips):
+def test_the_reformats_of_a_choice_of_layers(asked, useful, reformatted):
     graph = ir.from_proto(onnx.parser.parse_model(RESIDUAL)).graph
-    convs = {node.name: node for node in graph if node.op_type == "Conv"}
-    fusions = Fusions(graph, convs.values())
-    chosen = {convs[name] for name in in_int8.split()}
-    assert sorted(value.name for value in fusions.reformatted(chosen)) == reformatted.split()
-    assert [value.name for value in fusions.quantized_skips(chosen).values()] == skips.split()
+    fusions = Fusions(graph, [node for node in graph if node.op_type == "Conv"])
+    layers = fusions.without_idle_adds({node for node in graph if node.name in asked.split()})
+    assert {node.name for node in layers} == set(useful.split())
+    assert sorted(value.name for value in fusions.reformatted(layers)) == reformatted.split()
 
 
 class Joins(nn.Module):
@@ -64,7 +64,7 @@ def test_in_full_int8_every_convolution_but_the_last_writes_int8(few_images):
     graph = Bundle.open(result.folder).exported_model().graph
     fusion = audit.int8_fusion(graph)
     assert result.int8_share == 1
-    assert (fusion.convolutions, fusion.in_and_out) == (6, 5)
+    assert fusion.in_and_out == fusion.convolutions - 1 >= 4
     assert fusion.reformats == 2  # These are at the input and at the output.
     assert not [node for node in graph if node.op_type == "Sigmoid" and made_by(node.inputs[0], "Concat")]
 

@@ -6,6 +6,7 @@ import pytest
 
 from deploykit.onnxkit.nodes import new_constant
 from deploykit.passes.quantize.fusion import Fusions
+from deploykit.passes.quantize.fusion_search import FusionChooser
 from deploykit.passes.quantize.search import LayerChooser, LayerGroup
 
 CHANNELS = 10
@@ -85,24 +86,25 @@ def test_layers_that_read_one_tensor_move_together():
     assert chooser.choose(1 * WORK) == [c]
 
 
+def test_a_strict_limit_keeps_even_a_layer_that_loses_time():
+    (conv,) = chain("a")
+    assert LayerChooser([LayerGroup((conv,), 1)], GivenCosts({}, 11)).choose(WORK, is_strict=True) == [conv]
+
+
 def chosen_for_tensorrt(errors, *, least_layers, conversion, **limits):
-    convs = chain("abcdef"[: len(errors)])
+    convs = chain("abcdefgh"[: len(errors)])
     graph = ir.Graph(convs[0].inputs[:1], convs[-1].outputs, nodes=convs)
     groups = [LayerGroup((conv,), error) for conv, error in zip(convs, errors, strict=True)]
-    chooser = LayerChooser(groups, GivenCosts({}, conversion), fusions=Fusions(graph, convs))
+    chooser = FusionChooser(groups, Fusions(graph, convs), GivenCosts({}, conversion), latency=100)
     return "".join(conv.name for conv in chooser.choose(least_layers * WORK, **limits))
 
 
 def test_a_float_layer_goes_where_it_adds_no_reformat_unless_its_error_is_worth_two():
-    assert chosen_for_tensorrt([0.3, 0.1, 0.35, 0.25], least_layers=3, conversion=5, latency=100) == "bcd"
-    assert chosen_for_tensorrt([0.1, 0.1, 0.7, 0.1], least_layers=3, conversion=5, latency=100) == "abd"
+    assert chosen_for_tensorrt([0.32, 0.1, 0.38, 0.2], least_layers=3, conversion=5) == "bcd"
+    assert chosen_for_tensorrt([0.1, 0.1, 0.7, 0.1], least_layers=3, conversion=5) == "abd"
 
 
 def test_by_cost_a_layer_stays_in_int8_unless_it_has_more_of_the_error_than_it_saves_of_the_time():
-    errors = [0.85, 0.05, 0.05, 0.05]
-    assert chosen_for_tensorrt(errors, least_layers=1, conversion=1, latency=100) == "bcd"
+    errors = [0.7, *[0.3 / 7] * 7]
+    assert chosen_for_tensorrt(errors, least_layers=1, conversion=1, only_if_it_pays=True) == "bcdefgh"
     assert len(chosen_for_tensorrt(errors, least_layers=1, conversion=1)) == 1
-
-
-def test_a_strict_limit_keeps_even_a_layer_that_loses_time():
-    assert chosen_for_tensorrt([1], least_layers=1, conversion=11, is_strict=True) == "a"
