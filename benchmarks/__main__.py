@@ -9,6 +9,7 @@ from benchmarks import common
 SECTIONS = (
     *("limits", "main_job", "speed", "scaling", "int8", "zoo", "gate", "costly_faults", "int8_peers"),
     *("tensorrt_names", "docker", "host", "timing", "installing", "compare", "tasks", "pruning"),
+    *("arithmetic", "streams"),
 )
 WITHOUT_ASSETS = {"tensorrt_names", "docker", "installing", "compare"}
 

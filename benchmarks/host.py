@@ -22,7 +22,7 @@ def _frames():
     return [cv2.resize(cv2.imread(str(file)), (1920, 1080)) for file in files]
 
 
-def _our_milliseconds(predictor, frame):
+def host_milliseconds(predictor, frame):
     start = time.perf_counter()
     feeds, views = predictor.prepare([frame])
     prepared = time.perf_counter()
@@ -44,7 +44,7 @@ def _compare(size, run):
     for _ in range(5):
         speeds = [theirs(frame)[0].speed for frame in frames]
         other = statistics.median(speed["preprocess"] + speed["postprocess"] for speed in speeds)
-        rounds.append((statistics.median(_our_milliseconds(ours, frame) for frame in frames), other))
+        rounds.append((statistics.median(host_milliseconds(ours, frame) for frame in frames), other))
     record("  our milliseconds", statistics.median(own for own, _ in rounds))
     record("  as a share of Ultralytics'", statistics.median(own / other for own, other in rounds), at_most=0.5)
 

@@ -1,8 +1,6 @@
 """INT8 beside the peers, in one run: TensorRT-RTX's plans, models that nothing was tuned on, and full INT8 share"""
 
-import copy
 import math
-from dataclasses import replace
 
 import onnx
 import timm
@@ -11,16 +9,12 @@ from onnxruntime import quantization
 
 import deploykit
 from benchmarks import peers
-from benchmarks.common import DATA, DEMO, MOBILEONE, PFLD, ROOT, SHARED, WORK, judge, record
+from benchmarks.common import DATA, DEMO, MOBILEONE, PFLD, ROOT, SHARED, WORK, export, judge, record
 from benchmarks.entries import MODELOPT, by_peer, calibration_files
 from benchmarks.int8 import error_of, int8, strongly_typed
 from deploykit.bundle.reading import Bundle
 from deploykit.data.image_sets import choose_images
 from deploykit.data.opening import open_dataset
-from deploykit.onnxkit import files
-from deploykit.passes.quantize import planning
-from deploykit.passes.quantize.config import QuantizationConfig
-from deploykit.targets.registry import TARGETS
 from deploykit.tasks.registry import task_for
 
 
@@ -45,13 +39,12 @@ def _against_modelopt(model):
 
 
 def _at_full_share(model):
-    bundle, path = Bundle.open(int8(model).onnx.parent), WORK / "full.onnx"
-    graph, images, target = bundle.float_model(), _images(bundle, DATA / model.dataset), TARGETS["jetpack6"]
-    target = copy.copy(target)
-    target.int8 = replace(target.int8, shares=(1.0,))
-    planner = planning.Int8Planner(graph, (), task_for(bundle.manifest.signature), target, QuantizationConfig())
-    plan = next(planner.plans(images.calibrate, images.search.first(8)))
-    path.write_bytes(files.to_bytes(target.lower(graph, plan)))
+    """The budget is lifted. A model that the gate refuses even so has no bundle to measure."""
+    run = export(f"{model.name}.full", *model.source, *model.data, "--int8-share", 100, "--max-drop", 100)
+    if run.code:
+        record(f"{model.name}: exit code at full share", run.code)
+        return
+    path = run.onnx
     record(f"{model.name}: error with {judge().share(path)['share']:.0f}% of the work in INT8", error_of(model, path))
 
 

@@ -6,7 +6,7 @@ import statistics
 
 from benchmarks import peers
 from benchmarks.common import DEMO, MODELS, ROOT, WORK, YOLO11, command, export, judge, record
-from benchmarks.int8 import strongly_typed
+from benchmarks.int8 import fusion_of, strongly_typed
 
 
 def measure():
@@ -16,6 +16,7 @@ def measure():
     record("  peak GB", run.gigabytes, at_most=3)
     record("  PConvs in FP16", run.result["pconvs_in_fp16"], at_least=7)
     record("  percent of the work in INT8", judge().share(run.onnx)["share"], at_least=75)
+    record("  percent of the INT8 convolutions that can write INT8", fusion_of(run), at_least=72)
     record("  points of mAP50-95 lost", scores["reference"] - scores["candidate"], at_most=1)
     record("  error", scores["error"])
     record("  TensorRT-RTX: kernels", (engine := judge().engine(strongly_typed(run)))["kernels"])

@@ -38,7 +38,8 @@ def by_ultralytics(size):
     from ultralytics import YOLO
 
     sys.path.append(str(MODELS))
-    return YOLO(shutil.copyfile(MODELS / YOLO11.file, WORK / f"ultralytics{size}.pt")).export(format="onnx", imgsz=size)
+    name = size if isinstance(size, int) else "x".join(map(str, size))
+    return YOLO(shutil.copyfile(MODELS / YOLO11.file, WORK / f"ultralytics{name}.pt")).export(format="onnx", imgsz=size)
 
 
 def merged_by_authors(model):

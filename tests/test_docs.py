@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import cv2
 import pytest
 import typer
 from conftest import DEMO, DEMO_DATA, ROOT, run
@@ -27,6 +28,9 @@ def test_a_pages_examples_run_in_order(page, bundle, few_images, monkeypatch):
     shutil.copy(DEMO_DATA / "images/val/000.jpg", "photo.jpg")
     for folder in ("calibration", "photos"):
         shutil.copytree(few_images / "images/val", folder)
+    video = cv2.VideoWriter("video.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 30, (640, 360))
+    video.write(cv2.resize(cv2.imread("photo.jpg"), (640, 360)))
+    video.release()
     install(monkeypatch, "10.3.0")
     monkeypatch.syspath_prepend(Path.cwd())
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
