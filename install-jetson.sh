@@ -30,9 +30,11 @@ echo "Installing deploykit into $venv."
 python3 -m venv --system-site-packages "$venv"
 # JetPack 6's pip would build with the system's old setuptools, and install an empty package called UNKNOWN.
 install --upgrade pip
-install --requirement "$requirements/portable.txt" --requirement "$requirements/cuda.txt"
-has onnxruntime || install onnxruntime
-has cv2 || install opencv-python-headless
+# The system's OpenCV and TensorRT work only with the major version of numpy that the system has.
+numpy=$(python3 -c 'import numpy; print(f"numpy=={numpy.__version__[0]}.*")' 2>/dev/null || echo numpy)
+install "$numpy" --requirement "$requirements/portable.txt" --requirement "$requirements/cuda.txt"
+has onnxruntime || install "$numpy" onnxruntime
+has cv2 || install "$numpy" opencv-python-headless
 install --no-deps "$checkout"
 
 echo "In each new shell, first run: . $venv/bin/activate"

@@ -27,6 +27,7 @@ _USUAL_FRAME_RATE = 30  # This is for a source that does not state a credible on
 _HIGHEST_FRAME_RATE = 1000
 # A container's count of frames is often worked out from its duration, and so may be a little too high.
 _COUNT_TOLERANCE = 0.98
+_FIRST_WITH_GSTREAMER_TIMEOUTS = (4, 8)  # An OpenCV that has none refuses to open a pipeline with them.
 
 # It returns memory for a frame to be decoded into, or None to let OpenCV allocate it.
 NewFrame = Callable[[], Array | None]
@@ -115,8 +116,10 @@ class Capture(FrameSource):
         timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, _TIMEOUT_MILLISECONDS]
         timeouts += [cv2.CAP_PROP_READ_TIMEOUT_MSEC, _TIMEOUT_MILLISECONDS]
         # The back end is named, since some of the others print the address that they fail to open.
-        backend = cv2.CAP_GSTREAMER if address.kind is Kind.PIPELINE else cv2.CAP_FFMPEG
-        return cv2.VideoCapture(address.text, backend, timeouts)
+        if address.kind is Kind.NETWORK:
+            return cv2.VideoCapture(address.text, cv2.CAP_FFMPEG, timeouts)
+        has_timeouts = (cv2.getVersionMajor(), cv2.getVersionMinor()) >= _FIRST_WITH_GSTREAMER_TIMEOUTS
+        return cv2.VideoCapture(address.text, cv2.CAP_GSTREAMER, timeouts if has_timeouts else [])
 
     def frames(self, stopped: threading.Event) -> Iterator[Frame]:
         for index in itertools.count():

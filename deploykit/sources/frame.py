@@ -52,6 +52,8 @@ def with_frame(loaded: LoadedModel, size: tuple[int, int], *, picks_bytes: bool 
     into_frames = Preprocessing(resize=preprocessing.resize, bgr=True)
     changes = {"inputs": (frames_spec,), "preprocessing": into_frames, "within_graph": preprocessing, "frame": resize}
     note = f"The graph takes BGR frames that are {size[1]} wide and {size[0]} high, and resizes them itself."
+    if loaded.dataset:
+        note += " Each of the dataset's images is first fitted into such a frame, which may lower both scores."
     return replace(
         loaded,
         source=replace(source, inputs=(frames_spec,)),

@@ -42,6 +42,8 @@ class Int8Support:
     # The shares of the multiply-adds to keep in INT8. Each is tried only if the one before it misses the budget.
     # They are set by judgement: the first leaves room for the few layers that cause most of the error.
     shares: tuple[float, ...] = (0.9, 0.8, 0.65, 0.45, 0.25)
+    # This share of the layers is measured on more images. It is set by judgement, well above the share that can move.
+    remeasured_share: float = 0.25
     # The search multiplies the gate's limits on agreement by this, when it tries a plan on the `train` images.
     search_margin: float = 1
 

@@ -40,7 +40,9 @@ class Cuda:
         self._captured = None  # During a capture, work goes into this list and not into the queue.
         driver = new_module(
             "cuda.bindings.driver",
-            CUdevice_attribute={f"CU_DEVICE_ATTRIBUTE_{name}": index for index, name in enumerate(ATTRIBUTES)},
+            CUdevice_attribute=SimpleNamespace(
+                **{f"CU_DEVICE_ATTRIBUTE_{name}": index for index, name in enumerate(ATTRIBUTES)}
+            ),
             cuInit=lambda flags: (SUCCESS,),
             cuDeviceGet=lambda index: (SUCCESS, index),
             cuDeviceGetName=lambda length, device: (SUCCESS, b"Orin\0".ljust(length)),

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ import onnx_ir as ir
 from deploykit.core.parallel import ordered_map
 from deploykit.core.plan import Plan
 from deploykit.core.progress import Progress
+from deploykit.core.record import Array
 from deploykit.data.batches import Batch, ImageSet
 from deploykit.onnxkit.lowering import apply_plan
 from deploykit.onnxkit.nodes import operands
@@ -26,11 +28,12 @@ from deploykit.passes.quantize.plan_writing import write_plan, write_sensitivity
 from deploykit.targets.costs import CostModel
 from deploykit.tasks.base import Task
 
-# These four are set by judgement. They trade the time of an export against the noise in the measured errors.
+# These five are set by judgement. They trade the time of an export against the noise in the measured errors.
 _SENSITIVITY_WORK = 5e11  # The multiply-adds to spend. It is a count and not a time, so that the result is repeatable.
 _SETTINGS_WORK = _SENSITIVITY_WORK / 4  # The multiply-adds to spend on comparing the calibration settings.
 _FEWEST_IMAGES = 4
 _MOST_IMAGES = 96
+_MORE_IMAGES = 4  # The layers that are measured again get this many times more images.
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,29 @@ def measure_sensitivity(calibration: Calibration, task: Task, images: ImageSet, 
         readers_of[operands(conv)[0]].append(conv)
     groups = [*readers_of.values(), *([add] for add in calibration.adds)]
 
-    plans = (write_sensitivity_plan(calibration, layers) for layers in groups)
-    batches = _affordable_batches(calibration.model, images, _SENSITIVITY_WORK, trials=len(groups))
-    measured = _output_errors(calibration.model, plans, task, batches)
-    errors = list(progress.track(measured, "Ranking layers", len(groups)))
-    total_error = sum(errors) or 1
-    return [LayerGroup(tuple(layers), error / total_error) for layers, error in zip(groups, errors, strict=True)]
+    def errors_on(batches: Sequence[Batch], own_groups: Sequence[list[ir.Node]], description: str) -> Array:
+        plans = (write_sensitivity_plan(calibration, layers) for layers in own_groups)
+        measured = _output_errors(calibration.model, plans, task, batches)
+        return np.array(list(progress.track(measured, description, len(own_groups))))
+
+    remeasured_count = int(calibration.support.remeasured_share * len(groups))
+    trials = len(groups) + _MORE_IMAGES * remeasured_count
+    first = _affordable_batches(calibration.model, images, _SENSITIVITY_WORK, trials=trials)
+    errors = errors_on(first, groups, "Ranking layers")
+
+    # Only the groups with much error for their work can be chosen, so those alone are measured on more images.
+    more = (
+        list(islice(images.first(_MOST_IMAGES), len(first), (1 + _MORE_IMAGES) * len(first)))
+        if remeasured_count
+        else []
+    )
+    if more:
+        work = np.array([work_of(layers) for layers in groups])
+        likely = np.argsort(-errors / (work + work.mean()), kind="stable")[:remeasured_count]
+        added = errors_on(more, [groups[index] for index in likely], "Ranking the worst layers")
+        errors[likely] = (errors[likely] + added) * len(first) / (len(first) + len(more))
+    shares = errors / (sum(errors) or 1)
+    return [LayerGroup(tuple(layers), float(share)) for layers, share in zip(groups, shares, strict=True)]
 
 
 class LayerChooser:

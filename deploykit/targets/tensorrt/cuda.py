@@ -45,7 +45,7 @@ def _first_gpu() -> tuple[ModuleType, Any]:
     try:
         _checked(driver.cuInit(0))
     except (RuntimeError, OSError) as error:  # The first call loads the driver's library.
-        raise DeploykitError(f"CUDA's driver cannot be loaded: {error}.", _CHECK_THE_GPU) from error
+        raise DeploykitError(f"CUDA's driver cannot be loaded: {error}", _CHECK_THE_GPU) from error
     return driver, _checked(driver.cuDeviceGet(0))
 
 
@@ -54,7 +54,8 @@ def gpu_name() -> str:
     driver, gpu = _first_gpu()
 
     def attribute(name: str) -> Any:
-        return _checked(driver.cuDeviceGetAttribute(driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], gpu))
+        member = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _checked(driver.cuDeviceGetAttribute(member, gpu))
 
     name = _checked(driver.cuDeviceGetName(_LONGEST_NAME, gpu)).partition(b"\0")[0].decode()
     capability = f"{attribute('COMPUTE_CAPABILITY_MAJOR')}.{attribute('COMPUTE_CAPABILITY_MINOR')}"

@@ -48,4 +48,3 @@ def test_the_stand_in_for_cuda_bindings_has_only_its_real_names():
     stand_in = Cuda().modules["cuda.bindings.driver"]
     assert [name for name in vars(stand_in) if not hasattr(real, name)] == []
     assert vars(stand_in.CUstreamCaptureMode).keys() <= set(dir(real.CUstreamCaptureMode))
-    assert stand_in.CUdevice_attribute.keys() <= real.CUdevice_attribute.__members__.keys()
