@@ -70,7 +70,10 @@ def non_maximum_suppression(
     """
     if angles is None:
         rectangles = boxes @ _TO_LEFT_TOP_SIZE
-        indices = cv2.dnn.NMSBoxesBatched(rectangles, scores, classes.astype(np.int32), 0, iou)  # type: ignore[arg-type]
+        # Each class is moved to a place of its own. NMSBoxesBatched does the same, but Ubuntu's OpenCV lacks it.
+        spacing = 3 * np.abs(rectangles).max(initial=1, where=np.isfinite(rectangles))
+        rectangles[:, 0] += spacing * classes
+        indices = cv2.dnn.NMSBoxes(rectangles, scores, 0, iou)  # type: ignore[arg-type]
         return np.array(indices, int)
     best_first = np.argsort(-scores, kind="stable")[:_MOST_ORIENTED_BOXES]
     is_kept = np.zeros(len(scores), bool)
