@@ -1,11 +1,12 @@
 """Sums the time of a runtime's layers by the PyTorch modules that they came from."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 import onnx_ir as ir
 
 from deploykit.core.runtime import LayerTime
+from deploykit.onnxkit.int8_paths import layers_behind
 from deploykit.onnxkit.nodes import name_of
 from deploykit.onnxkit.operators import Trait, has_trait
 from deploykit.onnxkit.provenance import label
@@ -18,19 +19,23 @@ UNKNOWN = "(other)"
 def times_by_module(graph: ir.Graph, layers: Iterable[LayerTime]) -> tuple[ModuleTime, ...]:
     """Returns the time of each module, the slowest first. `graph` is the float graph, which records them."""
     nodes = {name_of(value): node for node in graph for value in node.outputs} | {name_of(node): node for node in graph}
+    named = {layer: [node for name in layer.names if (node := _node_named_in(name, nodes))] for layer in layers}
+    all_named = {node for own in named.values() for node in own}
     milliseconds = defaultdict(list)
-    for layer in layers:
-        milliseconds[REFORMATS if layer.is_reformat else _module_of(layer, nodes)].append(layer.milliseconds)
+    for layer, own in named.items():
+        milliseconds[REFORMATS if layer.is_reformat else _module_of(own, all_named)].append(layer.milliseconds)
     times = (ModuleTime(module=module, milliseconds=sum(own), layers=len(own)) for module, own in milliseconds.items())
     return tuple(sorted(times, key=lambda time: -time.milliseconds))
 
 
-def _module_of(layer: LayerTime, nodes: Mapping[str, ir.Node]) -> str:
-    """A layer that fuses several nodes counts for the one that multiplies matrices, which does nearly all the work."""
-    fused = [node for name in layer.names if (node := _node_named_in(name, nodes))]
-    if not fused:
-        return UNKNOWN
-    return label(max(fused, key=lambda node: has_trait(node, Trait.MULTIPLIES_MATRICES)))
+def _module_of(named: Sequence[ir.Node], all_named: Set[ir.Node]) -> str:
+    """A layer that fuses several nodes counts for the one that multiplies matrices, which does nearly all the work.
+
+    ONNX Runtime names such a layer after its last node. So a convolution that no layer names has been fused too.
+    """
+    unnamed = [conv for node in named for conv in layers_behind(node.outputs[0]) - all_named]
+    fused = [*named, *sorted(unnamed, key=name_of)]
+    return label(max(fused, key=lambda node: has_trait(node, Trait.MULTIPLIES_MATRICES))) if fused else UNKNOWN
 
 
 def _node_named_in(name: str, nodes: Mapping[str, ir.Node]) -> ir.Node | None:

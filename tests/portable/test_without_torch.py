@@ -18,6 +18,7 @@ VERDICTS = {
     "format4": "simulated on the CPU",
     "format5": "simulated on the CPU",  # It is pruned.
     "format6": "simulated on the CPU",  # The user's own metric judged it.
+    "format7": "simulated on the CPU",  # It takes frames of 160x160, in a batch of any size.
 }
 # `-I` keeps the checkout off the path. Importing PyTorch fails, even where it is installed.
 MAIN = "import sys; sys.modules['torch'] = None; from deploykit.cli import main; main()"
@@ -42,7 +43,7 @@ def test_a_released_bundle_still_passes_its_check(released):
     assert (parity["verdict"], parity["precision"]) == (VERDICTS[released.name], "int8")
 
 
-@pytest.mark.parametrize("released", ["format1", "format3", "format4", "format5", "format6"], indirect=True)
+@pytest.mark.parametrize("released", ["format1", "format3", "format4", "format5", "format6", "format7"], indirect=True)
 def test_a_released_bundle_still_builds(released):
     pytest.importorskip("tensorrt_rtx_bindings")
     assert run("build", released, "--compute-capability", "8.6")["verdict"] == "built, not run"

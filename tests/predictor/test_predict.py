@@ -125,7 +125,7 @@ def test_the_profile_puts_a_heavy_module_first(target):
     folder = deploykit.export(model, imgsz=48, mean=0, task="tensors", target=target).folder
     modules = deploykit.bench(folder, profile=True, seconds=0.01, threads=1).modules
     assert modules[0].module == "heavy"
-    assert {each.module for each in modules} & {"light", "relu"}
+    assert "light" in {each.module for each in modules}
     assert "heavy" in run("bench", folder, "--profile", "--seconds", 0.01).stdout
 
 
