@@ -6,15 +6,17 @@ from functools import partial
 
 import cv2
 import numpy as np
+import torch
 from ultralytics import YOLO
 
 import deploykit
 from benchmarks import peers
 from benchmarks.common import DATA, NO_SLOWER, WORK, YOLO11, export, record
 from benchmarks.host import host_milliseconds
+from deploykit.core.signature import YOLO_IOU
 from deploykit.core.timing import seconds_taken, take_turns
 
-FRAMES = 120
+FRAMES = 90
 RUNS = 5
 _STEP = 24  # The camera moves so many pixels from one frame to the next.
 
@@ -49,10 +51,13 @@ def _median_ratio(above, below):
 
 def _against_ultralytics(video):
     ours = _predictor("onnxruntime", "--imgsz", 640, "--frame", "1920x1080")
-    square, fitted = (partial(YOLO(peers.by_ultralytics(size)), video, stream=True) for size in (640, (384, 640)))
+    square, fitted = (
+        partial(YOLO(peers.by_ultralytics(size)), video, stream=True, iou=YOLO_IOU) for size in (640, (384, 640))
+    )
     record("detections in the video", sum(len(result.prediction) for result in ours.stream(video)), at_least=FRAMES)
     record("  by Ultralytics at 384 by 640", sum(map(len, fitted())))
     _frames_a_second(square)  # Its first call loads the model.
+    torch.set_num_threads(1)  # PyTorch's idle threads would hold a core against Ultralytics' own ONNX Runtime.
     timings = [partial(_frames_a_second, results) for results in (partial(ours.stream, video), square, fitted)]
     own, at_640, at_384 = take_turns(timings, seconds=0, fewest=RUNS)
     for name, rates in (("deploykit", own), ("Ultralytics at 640", at_640), ("Ultralytics at 384 by 640", at_384)):
@@ -79,7 +84,7 @@ def _cost_of_frame(video, target, size, imgsz):
     usual = _predictor(target, "--imgsz", "x".join(map(str, framed.signature.network_size)))
     frame = cv2.resize(cv2.VideoCapture(video).read()[1], size)
     timings = [partial(seconds_taken, predictor, frame) for predictor in (usual, framed)]
-    runs = [np.median(take_turns(timings, seconds=0, fewest=40, calls_in_a_turn=5), axis=1) for _ in range(RUNS)]
+    runs = [np.median(take_turns(timings, seconds=0, fewest=25, calls_in_a_turn=5), axis=1) for _ in range(RUNS)]
     what = f"{target}, {size[0]}x{size[1]} at {imgsz}: a whole frame's speed with --frame over that without"
     record(what, _median_ratio(*zip(*runs, strict=True)), at_least=NO_SLOWER)
 

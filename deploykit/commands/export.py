@@ -56,7 +56,7 @@ def run(options: ExportOptions, progress: Progress = SILENT) -> ExportResult:
             frame=options.frame_size,
             raw_input=options.raw_input,
             top_k=options.top_k,
-            picks_bytes=target.picks_bytes,
+            resize_form=target.resize_form,
         )
         job = _job(loaded, target, precision, options, progress)
         judging = job.images.judge if job.images else None

@@ -38,6 +38,14 @@ class Resize(Choice):
     SQUASH = "squash"  # As timm names it: stretched a little past the input's size, and then cropped.
 
 
+class ResizeForm(Choice):
+    """How a graph spells the bilinear resizing of a frame. All give the same values, but not equally fast."""
+
+    RESIZE = "resize"  # The whole frame becomes floats, for a Resize.
+    GATHER_PIXELS = "gather pixels"  # The bytes that are needed are gathered first.
+    GATHER_ROWS = "gather rows"  # The same, for a runtime that is slow to copy single pixels.
+
+
 class Interpolation(Choice):
     """OpenCV's bilinear filter does not antialias. The others are Pillow's, which do, as in torchvision and timm."""
 

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike, fspath
 from pathlib import Path
 from types import TracebackType
@@ -104,7 +104,7 @@ class Predictor:
         if signature.frame:
             self._require_frames(images)
             if len(images) == 1 and (spec.shape[0] == 1 or spec.dynamic_axes):  # The frame is the input as it is.
-                return Prepared({spec.name: np.ascontiguousarray(images[0])[None]}, [View.of_input(signature)])
+                return Prepared({spec.name: np.ascontiguousarray(images[0])[None]}, [self._view_of_frames])
         if not hasattr(self._local, "canvas"):
             self._local.canvas = Canvas(spec, preprocessing, spec.shape[0], empty=self.runtime.empty_input)
         canvas = self._local.canvas
@@ -116,6 +116,10 @@ class Predictor:
         rows = len(images) if 0 in self._spec.dynamic_axes else None
         values = canvas.values[:rows].astype(self._spec.dtype, copy=False)
         return Prepared({self._spec.name: values}, views)
+
+    @cached_property
+    def _view_of_frames(self) -> View:
+        return View.of_input(self.signature)
 
     def _require_frames(self, images: Sequence[Array]) -> None:
         for image in images:

@@ -1,14 +1,15 @@
 """Implements `--frame`: the graph takes a camera's frames as they are, and resizes, pads and normalizes them itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.tape import Tape
 
-from deploykit.core.choices import Interpolation, Resize
+from deploykit.core.choices import Interpolation, Resize, ResizeForm
 from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array, Tensors
 from deploykit.core.runtime import Runner
@@ -23,11 +24,8 @@ from deploykit.sources.source import require_input_size, with_edited_graph
 _CHANNELS = 3
 
 
-def with_frame(loaded: LoadedModel, size: tuple[int, int], *, picks_bytes: bool = False) -> LoadedModel:
-    """Returns the model with an input of BGR frames of this height and width.
-
-    With `picks_bytes`, the pixels that the resizing reads are picked out before any become floats.
-    """
+def with_frame(loaded: LoadedModel, size: tuple[int, int], form: ResizeForm) -> LoadedModel:
+    """Returns the model with an input of BGR frames of this height and width."""
     signature = loaded.signature
     spec = signature.inputs[0]
     preprocessing = known_preprocessing(signature, "--frame")
@@ -43,7 +41,10 @@ def with_frame(loaded: LoadedModel, size: tuple[int, int], *, picks_bytes: bool 
     model = loaded.source.traced_model.clone()
     tape = Tape()
     frames = ir.val(spec.name, ir.DataType.UINT8, ir.Shape(["batch" if spec.dynamic_axes else spec.shape[0], *size, 3]))
-    resized = (_record_taps if picks_bytes else _record_resize)(tape, frames, size, resize)
+    if form is ResizeForm.RESIZE:
+        resized = _record_resize(tape, frames, size, resize)
+    else:
+        resized = _record_taps(tape, frames, size, resize, form)
     normalized = record_normalization(tape, _record_border(tape, resized, resize), _CHANNELS, spec, preprocessing)
     take_frames(model.graph, frames, tape, normalized, "frame")
     source = with_edited_graph(loaded.source, model, _reference_on_frames(loaded.source.reference, spec, preprocessing))
@@ -99,31 +100,49 @@ def _taps(before: int, after: int) -> list[_Tap]:
     return [tap for tap in taps if tap.weights.any()]
 
 
-def _record_taps(tape: Tape, frames: ir.Value, size: tuple[int, int], resize: FrameResize) -> ir.Value:
-    """Records the same resizing as sums of picked pixels, which ONNX Runtime's CPU runs several times as fast.
-
-    It copies long runs of bytes quickly and single ones slowly. So only whole rows are gathered, and columns are first
-    turned into rows.
-    """
+def _record_taps(
+    tape: Tape, frames: ir.Value, size: tuple[int, int], resize: FrameResize, form: ResizeForm
+) -> ir.Value:
+    """Records the same resizing as a weighted sum of picked pixels, so that no other pixel ever becomes a float."""
     height, width = size
+    record_columns = _record_columns_as_rows if form is ResizeForm.GATHER_ROWS else _record_columns
+    column_taps = _taps(width, resize.width)
     terms = []
     for rows in _taps(height, resize.height):
         picked = tape.op("Gather", [frames, new_constant(rows.indices)], {"axis": 1})
-        picked = tape.op("Reshape", [picked, integers(-1, resize.height, width * _CHANNELS)])
-        by_column = tape.op("Transpose", [picked], {"perm": [0, 2, 1]})
-        for columns in _taps(width, resize.width):
-            in_planes = columns.indices * _CHANNELS + np.arange(_CHANNELS)[:, None]
-            planes = tape.op("Gather", [by_column, new_constant(in_planes)], {"axis": 1})
-            planes = tape.op("Transpose", [planes], {"perm": [0, 1, 3, 2]})
+        for columns, planes in zip(column_taps, record_columns(tape, picked, column_taps, width), strict=True):
             pixels = tape.op("Cast", [planes], {"to": int(ir.DataType.FLOAT)})
             terms.append((pixels, np.outer(rows.weights, columns.weights).astype(np.float32)))
     return _record_weighted_sum(tape, terms)
 
 
+def _record_columns(tape: Tape, rows: ir.Value, taps: Sequence[_Tap], width: int) -> Iterator[ir.Value]:
+    """Yields each tap's columns of these rows, with the channels first."""
+    for tap in taps:
+        picked = tape.op("Gather", [rows, new_constant(tap.indices)], {"axis": 2})
+        yield tape.op("Transpose", [picked], {"perm": NHWC_TO_NCHW})
+
+
+def _record_columns_as_rows(tape: Tape, rows: ir.Value, taps: Sequence[_Tap], width: int) -> Iterator[ir.Value]:
+    """Yields the same, but first turns the columns into rows, so that each Gather copies long runs of bytes."""
+    flat_rows = tape.op("Reshape", [rows, integers(0, 0, width * _CHANNELS)])
+    by_column = tape.op("Transpose", [flat_rows], {"perm": [0, 2, 1]})
+    for tap in taps:
+        in_planes = tap.indices * _CHANNELS + np.arange(_CHANNELS)[:, None]
+        planes = tape.op("Gather", [by_column, new_constant(in_planes)], {"axis": 1})
+        yield tape.op("Transpose", [planes], {"perm": [0, 1, 3, 2]})
+
+
 def _record_weighted_sum(tape: Tape, terms: Sequence[tuple[ir.Value, Array]]) -> ir.Value:
+    def add(total: ir.Value, term: ir.Value) -> ir.Value:
+        return tape.op("Add", [total, term])
+
     if len(terms) == 1:
         return terms[0][0]
-    return tape.op("Sum", [tape.op("Mul", [pixels, new_constant(weights)]) for pixels, weights in terms])
+    distinct = np.unique([weights for _, weights in terms])
+    if len(distinct) == 1:  # This is so at an even whole ratio.
+        return tape.op("Mul", [reduce(add, [pixels for pixels, _ in terms]), new_constant(distinct)])
+    return reduce(add, [tape.op("Mul", [pixels, new_constant(weights)]) for pixels, weights in terms])
 
 
 def _record_border(tape: Tape, pixels: ir.Value, resize: FrameResize) -> ir.Value:

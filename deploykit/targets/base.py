@@ -10,7 +10,7 @@ from typing import Protocol
 import onnx_ir as ir
 
 from deploykit.core.checks import Check
-from deploykit.core.choices import Precision
+from deploykit.core.choices import Precision, ResizeForm
 from deploykit.core.errors import DeploykitError, listing
 from deploykit.core.plan import Plan
 from deploykit.core.record import Tensors
@@ -78,7 +78,7 @@ class Target(ABC):
     opset: int = 17
     operators: frozenset[str] | None = None  # The operators that it runs. None stands for every standard one.
     knows_its_operators: bool = True  # If not, it shows what it lacks only when it converts a graph.
-    picks_bytes: bool = False  # Whether it resizes a frame fastest by gathering bytes, and not with a Resize.
+    resize_form: ResizeForm = ResizeForm.RESIZE  # The quickest on its runtime, for `--frame`.
     int8: Int8Support = Int8Support()
     triton_backend: TritonBackend = TritonBackend.ONNXRUNTIME  # What Triton serves its bundles with by default.
 

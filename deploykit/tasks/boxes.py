@@ -13,6 +13,7 @@ _UNIT_SQUARE = np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]], np
 # These conversions are matrices, since for a frame's few boxes it is the number of numpy calls that takes the time.
 _TO_CORNERS = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]], np.float32)
 _TO_LEFT_TOP_SIZE = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [-0.5, 0, 1, 0], [0, -0.5, 0, 1]])  # OpenCV reads this form.
+_CLASS_SPACING = 1e7  # No box is so many pixels wide, and float64 still holds fractions of a pixel at its multiples.
 # Set by judgement. The memory for ProbIoU grows with the square of the number of boxes.
 _MOST_ORIENTED_BOXES = 3000
 
@@ -71,8 +72,7 @@ def non_maximum_suppression(
     if angles is None:
         rectangles = boxes @ _TO_LEFT_TOP_SIZE
         # Each class is moved to a place of its own. NMSBoxesBatched does the same, but Ubuntu's OpenCV lacks it.
-        spacing = 3 * np.abs(rectangles).max(initial=1, where=np.isfinite(rectangles))
-        rectangles[:, 0] += spacing * classes
+        rectangles[:, 0] += _CLASS_SPACING * classes
         indices = cv2.dnn.NMSBoxes(rectangles, scores, 0, iou)  # type: ignore[arg-type]
         return np.array(indices, int)
     best_first = np.argsort(-scores, kind="stable")[:_MOST_ORIENTED_BOXES]

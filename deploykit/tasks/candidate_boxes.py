@@ -36,23 +36,21 @@ def scoring_above(fields: Tensors, lowest: float, *, every_class: bool) -> Tenso
     With `every_class`, a box is listed for each class that scores enough, as mAP needs. Otherwise only its best counts.
     """
     # Most boxes are background, and an upper bound on their scores rules them out cheaply.
+    upper_bounds = fields["objectness"][:, 0] if "objectness" in fields else np.maximum.reduce(fields["scores"], 1)
+    (indices,) = (upper_bounds > lowest).nonzero()
+    class_scores = fields["scores"][indices]
     if "objectness" in fields:
-        (promising,) = (fields["objectness"][:, 0] > lowest).nonzero()
-        class_scores = fields["scores"][promising] * fields["objectness"][promising]
-    else:
-        (promising,) = (fields["scores"].max(1) > lowest).nonzero()
-        class_scores = fields["scores"][promising]
+        class_scores *= fields["objectness"][indices]
 
     if every_class:
         positions, classes = (class_scores > lowest).nonzero()
+        indices, scores = indices[positions], class_scores[positions, classes]
     else:
-        positions = np.arange(len(promising))
-        classes = class_scores.argmax(1)
-    scores = class_scores[positions, classes]
-    count = min(np.count_nonzero(scores > lowest), _MOST_BOXES_INTO_NMS)
+        classes, scores = class_scores.argmax(1), np.maximum.reduce(class_scores, 1)
+    count = min(len(scores[scores > lowest]), _MOST_BOXES_INTO_NMS)
     best_first = (-scores).argsort(kind="stable")[:count]
 
-    indices = promising[positions[best_first]]
+    indices = indices[best_first]
     selected = {name: values[indices] for name, values in fields.items() if name != "scores"}
     selected["scores"] = scores[best_first]
     if "labels" in selected:  # An end-to-end head has chosen each box's class already.

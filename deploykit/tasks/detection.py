@@ -91,7 +91,9 @@ class Detection(Task):
         """Returns the fields that `candidate_boxes.py` describes, for one image or for the batch."""
         fields = {}
         for part in self._field_parts:
-            fields[part.name] = np.atleast_3d(part.of(outputs)).swapaxes(part.axis or _FIELD_AXIS, _FIELD_AXIS)[row]
+            values = part.of(outputs)
+            with_field_axis = values if values.ndim > _FIELD_AXIS else values[..., None]
+            fields[part.name] = with_field_axis.swapaxes(part.axis or _FIELD_AXIS, _FIELD_AXIS)[row]
         return in_common_form(fields, self.head, self.signature.network_size)
 
     def _found(self, outputs: Tensors, row: int, lowest: float, *, every_class: bool) -> FoundObjects:

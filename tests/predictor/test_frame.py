@@ -29,7 +29,7 @@ def input_shape(folder):
     return [size.dim_value or size.dim_param for size in spec.type.tensor_type.shape.dim]
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "jetpack6"])
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "jetpack6"])
 @pytest.mark.parametrize(
     ("size", "channels", "how"),
     [

@@ -5,7 +5,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from deploykit.core.checks import Check
-from deploykit.core.choices import Precision
+from deploykit.core.choices import Precision, ResizeForm
 from deploykit.core.record import Tensors
 from deploykit.core.runtime import Runtime
 from deploykit.onnxkit.lowering import Dialect
@@ -21,7 +21,7 @@ class OnnxRuntime(HostTarget):
     dialect = Dialect.PLAIN
     precisions = (Precision.FP32, Precision.INT8)
     cost = CPU_COST
-    picks_bytes = True
+    resize_form = ResizeForm.GATHER_ROWS
     int8 = replace(
         CPU_INT8,
         has_float_outputs=False,

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from deploykit.core.checks import Check
-from deploykit.core.choices import Precision
+from deploykit.core.choices import Precision, ResizeForm
 from deploykit.core.record import Tensors
 from deploykit.core.runtime import Runtime
 from deploykit.core.signature import Signature
@@ -21,6 +21,7 @@ class OpenVino(HostTarget):
     dialect = Dialect.PLAIN
     precisions = (Precision.FP32, Precision.INT8)
     cost = CPU_COST_ALIGNED_TO_8
+    resize_form = ResizeForm.GATHER_PIXELS
     pruning_cost = CPU_COST_OF_NARROW_LAYERS
     int8 = CPU_INT8
     knows_its_operators = False
