@@ -15,8 +15,9 @@ demo: .venv/installed
 	$(BIN)/deploykit export examples/best.pt --fp16-pconv
 
 # Each process gets one OpenMP thread, since a waiting one would hold the other's core.
+# The file that is left out is run by test-portable.
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/portable/test_without_torch.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -30,8 +31,10 @@ PYTHON310 ?= PYENV_VERSION=3.10 python3.10
 PORTABLE := .venv-portable/bin
 test-portable:
 	sh tests/portable/jetpack_python.sh "$$($(PYTHON310) -c 'import sys; print(sys.base_prefix)')" build/jetpack-python
-	rm -rf .venv-portable build/lib
-	PATH="$(CURDIR)/build/jetpack-python/bin:$$PATH" sh install-jetson.sh .venv-portable
+	rm -rf .venv-portable build/checkout
+	mkdir build/checkout
+	cp -r deploykit requirements install-jetson.sh pyproject.toml LICENSE README.md build/checkout
+	PATH="$(CURDIR)/build/jetpack-python/bin:$$PATH" sh build/checkout/install-jetson.sh .venv-portable
 	$(PORTABLE)/pip install --quiet pytest
 	$(PORTABLE)/pip install --quiet $(RTX)
 	$(PORTABLE)/pytest --noconftest tests/portable

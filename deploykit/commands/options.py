@@ -98,8 +98,8 @@ class ExportOptions(RewriteOptions, GateOptions, SourceOptions):
             raise DeploykitError("--frame fixes the sides, and --dynamic lets them vary.", "Use --dynamic-batch.")
         if self.implies_int8 and self.precision not in (None, Precision.INT8):
             raise DeploykitError(
-                f"--fp16-pconv, --int8-head and --int8-share mean INT8, and not --precision {self.precision}.",
-                "Drop one of the two.",
+                f"--fp16-pconv, --int8-head and --int8-share mean INT8, which contradicts {self.precision}.",
+                "Drop one of the two: that option, or --precision.",
             )
 
     @property

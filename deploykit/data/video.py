@@ -10,7 +10,9 @@ from deploykit.core.errors import DeploykitError
 from deploykit.core.record import Array
 from deploykit.data.dataset import Dataset, index_of, item_in
 
-_VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm"})
+_VIDEO_SUFFIXES = frozenset(
+    {".avi", ".flv", ".h264", ".h265", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"}
+)
 # These are set by judgement.
 _MOST_FRAMES = 600  # This fills the calibration pool and leaves frames to judge by. Each frame costs a seek.
 _TRAIN_ENDS = 0.65  # The frames up to this share of the video calibrate.

@@ -52,11 +52,12 @@ def address_of(source: Location) -> Address:
         raise DeploykitError(f"A {type(source).__name__} is no source of frames.", "Give a path, a number or text.")
     given = str(source) if isinstance(source, int) else fspath(source)
     text = given.strip()
-    is_path = not isinstance(source, int) and not given.startswith("/dev/video") and _exists(given)
+    is_path = not isinstance(source, int) and _exists(given)
+    # The names under /dev/v4l/by-id, which outlast a restart, are links to /dev/videoN.
+    if camera := _CAMERA.fullmatch(str(Path(given).resolve()) if is_path else text):
+        return Address(Kind.CAMERA, f"camera {camera[1]}", camera[1])
     if is_path:
         return Address(Kind.PATH, given, given)
-    if camera := _CAMERA.fullmatch(text):
-        return Address(Kind.CAMERA, f"camera {camera[1]}", camera[1])
     if url := _URL.fullmatch(text):
         return _network_address(url)
     if pipeline := _PIPELINE.match(text):

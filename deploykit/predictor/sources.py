@@ -125,6 +125,8 @@ class Capture(FrameSource):
         for index in itertools.count():
             pixels = self._read()
             if pixels is None and self.is_live:
+                if not index:  # A device can open and still give nothing, as a CSI camera does without a pipeline.
+                    raise _cannot_open(self._address)
                 pixels = self._reconnect(stopped)
             if pixels is None:
                 self._ended_at = index
@@ -165,7 +167,7 @@ def open_frames(
             "Uninstall the OpenCV from pip, and use the system's. JetPack's own has GStreamer.",
         )
     path = Path(address.text)
-    if address.kind is Kind.PATH and not (is_video(path) or path.is_char_device()):
+    if address.kind is Kind.PATH and not is_video(path):
         return ImageFiles(path, excluded)
     return Capture(address, size, new_frame)
 

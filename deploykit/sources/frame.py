@@ -75,14 +75,16 @@ def _require_bilinear_resizing(preprocessing: Preprocessing) -> None:
 
 
 def _record_resize(tape: Tape, frames: ir.Value, size: tuple[int, int], resize: FrameResize) -> ir.Value:
-    """Records a bilinear Resize. The Cast comes first, since TensorRT has no other operator for bytes."""
+    """Records a bilinear Resize. The Cast comes first, since TensorRT has no other operator for bytes.
+
+    With the Transpose last, TensorRT-RTX makes one kernel of all three, and never writes the whole frame as floats.
+    """
     pixels = tape.op("Cast", [frames], {"to": int(ir.DataType.FLOAT)})
-    pixels = tape.op("Transpose", [pixels], {"perm": NHWC_TO_NCHW})
-    if (resize.height, resize.width) == size:
-        return pixels
-    batch = tape.op("Shape", [pixels], {"end": 1})
-    sizes = tape.op("Concat", [batch, integers(_CHANNELS, resize.height, resize.width)], {"axis": 0})
-    return tape.op("Resize", [pixels, None, None, sizes], {"mode": "linear"})
+    if (resize.height, resize.width) != size:
+        batch = tape.op("Shape", [pixels], {"end": 1})
+        sizes = tape.op("Concat", [batch, integers(resize.height, resize.width, _CHANNELS)], {"axis": 0})
+        pixels = tape.op("Resize", [pixels, None, None, sizes], {"mode": "linear"})
+    return tape.op("Transpose", [pixels], {"perm": NHWC_TO_NCHW})
 
 
 class _Tap(NamedTuple):

@@ -83,7 +83,13 @@ def test_a_frame_is_padded_only_to_the_stride_and_its_boxes_are_in_its_own_pixel
 
 @pytest.mark.parametrize("task", ["segment", "pose", "semantic"])
 def test_labels_follow_an_image_into_the_frame_and_on_into_the_network(backbone, task):
-    options = {"imgsz": SIZE, "data": shapes.write_yolo("set", task, shapes.splits(train=4, val=30)), **FLOAT}
+    options = {
+        "imgsz": SIZE,
+        "mean": 0,
+        "resize": "letterbox",
+        "data": shapes.write_yolo("set", task, shapes.splits(train=4, val=30)),
+        **FLOAT,
+    }
     usual = deploykit.export(Yolo(backbone, task), output="usual", **options).parity.scores
     framed = deploykit.export(Yolo(backbone, task), frame=(3 * SIZE, 3 * shapes.HEIGHT), **options).parity.scores
     assert min(score.exported for score in usual) > 30

@@ -120,6 +120,14 @@ def test_each_kind_of_source_has_a_name_without_its_password(source, kind, name,
     assert "secret" not in repr(address)
 
 
+def test_a_live_source_that_opens_and_gives_no_frame_is_an_error(brightness):
+    stream = deploykit.load(brightness).stream(write_ramp("ramp.avi", 3))
+    stream.source.close()
+    stream.source.is_live = True
+    with pytest.raises(deploykit.DeploykitError, match="cannot open"):
+        next(stream)
+
+
 def test_a_path_that_exists_is_never_taken_for_anything_else():
     for name in ("0", "wow ! clips"):
         Path(name).mkdir()
