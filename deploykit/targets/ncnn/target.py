@@ -35,7 +35,7 @@ class Ncnn(HostTarget):
         if signature.top_k or not takes_the_inputs:
             raise DeploykitError(
                 f"The {self.name} target takes one FP32 input of a fixed size at a time, and has no TopK.",
-                "Drop --batch, --dynamic, --raw-input and --top-k.",
+                "Drop --batch, --dynamic, --frame, --raw-input and --top-k.",
             )
 
     def convert(self, model: ir.Model, signature: Signature | None) -> ConvertedFiles:

@@ -100,6 +100,13 @@ def model_of(result):
     return (result.folder / "model.onnx").read_bytes()
 
 
+@pytest.mark.parametrize("target", ["jetpack6", "onnxruntime"])
+def test_a_graph_that_takes_whole_frames_is_pruned(classifier, target):
+    result = export(classifier, frame=(2 * SIZE + 5, 2 * SIZE), interpolation="opencv", speedup=1.1, target=target)
+    assert result.passed
+    assert result.pruning.estimated_speedup >= 1.1
+
+
 def test_a_pruned_bundle_is_checked_alone_with_data_and_against_its_model(classifier):
     result = export(classifier)
     assert result.passed

@@ -6,7 +6,7 @@ it never waits for a GPU.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import onnx_ir as ir
@@ -80,10 +80,12 @@ def _average_pool(node: ir.Node, x: Tensor) -> Tensor:
 
 
 def _resize(node: ir.Node, x: Tensor, *_: object) -> Tensor:
-    size = shape_of(node.outputs[0])[2:]
+    shape = shape_of(node.outputs[0])
     mode = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}[attribute(node, "mode", "nearest")]
     aligns_corners = attribute(node, "coordinate_transformation_mode") == "align_corners"
-    return functional.interpolate(x, size, mode=mode, align_corners=None if mode == "nearest" else aligns_corners)
+    resized = partial(functional.interpolate, mode=mode, align_corners=None if mode == "nearest" else aligns_corners)
+    has_channels_last = shape[1] != x.shape[1]  # That is so for the Resize of --frame.
+    return resized(x.movedim(-1, 1), shape[1:-1]).movedim(1, -1) if has_channels_last else resized(x, shape[2:])
 
 
 def _grid_sample(node: ir.Node, x: Tensor, grid: Tensor) -> Tensor:
