@@ -19,10 +19,9 @@ from deploykit.sources.options import SourceOptions
 
 FROM_TIMM = {"imgsz": 128, "resize": "stretch"}
 # On fewer images a score is noisier, so the budget is wider.
-FEWER_IMAGES = {"cifar100": {"val_images": 300, "max_drop": 4}, "neu-det/data.yaml": {"val_images": 60, "max_drop": 3}}
+FEWER_IMAGES = {"cifar100": {"val_images": 300, "max_drop": 4}}
 MODELS = {
     "yolo11n_partial.pt": (None, 7, {}),
-    "yolov13n_partial.onnx": ("neu-det/data.yaml", 5, {}),
     "pfld_ghostone.pth": ("faces", 0, {"arch": "pfld_ghostone"}),
     "mobileone_s0.pth": ("cifar100", 0, {"arch": "timm:mobileone_s0", **FROM_TIMM}),
     "fasternet_t0.pth": ("cifar100", 13, {"arch": "timm:fasternet_t0", **FROM_TIMM}),
@@ -92,7 +91,7 @@ def test_mixed_int8_and_fp16_pass_and_build(assets, file, monkeypatch):
     assert deploykit.build(result.folder, compute_capability="8.6").verdict == "built, not run"
 
 
-@pytest.mark.parametrize("file", [file for file in MODELS if "v13" not in file])
+@pytest.mark.parametrize("file", MODELS)
 def test_each_passes_on_the_three_cpu_runtimes(assets, file):
     data, _, options = MODELS[file]
     images = a_few_images(assets, data)
@@ -101,6 +100,16 @@ def test_each_passes_on_the_three_cpu_runtimes(assets, file):
             assets / "models" / file, code=assets / "models", target=target, data=images, **options
         )
         assert result.parity.verdict == f"verified on {runtime}"
+
+
+def test_the_deepest_model_passes_and_builds_in_fp16(assets):
+    """Its INT8 search is the slowest of all, and is left to `make acceptance`."""
+    result = deploykit.export(
+        assets / "models/yolov13n_partial.onnx", target="tensorrt", data=a_few_images(assets, None)
+    )
+    assert (result.precision, result.passed, len(result.rewrites.blocks)) == ("fp16", True, 5)
+    pytest.importorskip("tensorrt_rtx_bindings")
+    assert deploykit.build(result.folder, compute_capability="8.6").engine_bytes > 1e6
 
 
 def test_pfld_merges_into_the_published_model(assets):

@@ -146,7 +146,7 @@ class TensorRT(DeviceTarget):
             job.note(
                 "The builder was short of memory and skipped tactics, so the engine may be slower than it could be."
             )
-        elif cache_file:
+        elif cache_file:  # The timings of a build that skipped tactics would hold later builds to its choices.
             with suppress(DeploykitError):  # With no home folder to write to, the next build is only slower.
                 replace_file(cache_file, built.timing_cache)
         return built.content
