@@ -19,10 +19,10 @@ UNKNOWN = "(other)"
 def times_by_module(graph: ir.Graph, layers: Iterable[LayerTime]) -> tuple[ModuleTime, ...]:
     """Returns the time of each module, the slowest first. `graph` is the float graph, which records them."""
     nodes = {name_of(value): node for node in graph for value in node.outputs} | {name_of(node): node for node in graph}
-    named = {layer: [node for name in layer.names if (node := _node_named_in(name, nodes))] for layer in layers}
-    all_named = {node for own in named.values() for node in own}
+    named = [(layer, [node for name in layer.names if (node := _node_named_in(name, nodes))]) for layer in layers]
+    all_named = {node for _, own in named for node in own}
     milliseconds = defaultdict(list)
-    for layer, own in named.items():
+    for layer, own in named:
         milliseconds[REFORMATS if layer.is_reformat else _module_of(own, all_named)].append(layer.milliseconds)
     times = (ModuleTime(module=module, milliseconds=sum(own), layers=len(own)) for module, own in milliseconds.items())
     return tuple(sorted(times, key=lambda time: -time.milliseconds))
