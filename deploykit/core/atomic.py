@@ -87,7 +87,7 @@ def replace_folder(folder: Path, files: Mapping[str, bytes], outdated: Collectio
 
 
 def new_log_file(path: Path) -> TextIO:
-    """Opens a file that keeps each line at once, so that a process which is killed still leaves its last words."""
+    """Opens a file that is flushed after each line, so that the log is complete even if the process is killed."""
     with reporting_write_errors(path):
         path.unlink(missing_ok=True)  # A link in its place could lead anywhere.
         return path.open("x", buffering=1, encoding="utf-8")

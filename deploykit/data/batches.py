@@ -14,7 +14,7 @@ from deploykit.core.signature import Signature
 from deploykit.data.arrays import matched
 from deploykit.data.dataset import Dataset
 from deploykit.data.objects import Size
-from deploykit.data.preprocess import Placement, Rectangle, to_input
+from deploykit.data.preprocess import Placement, to_input
 
 
 class PlacedImage(NamedTuple):
@@ -105,8 +105,7 @@ class ImageSet:
             yield Batch(feeds, len(items), labels)
 
     def _filling_the_input(self, item: str) -> PlacedImage:
-        height, width = self.signature.inputs[0].size
-        return PlacedImage(item, (height, width), Placement.of(Rectangle(0, 0, width, height), self.signature))
+        return PlacedImage(item, self.signature.inputs[0].size, Placement.of_input(self.signature))
 
     def _image_batches(self) -> Iterator[Batch]:
         name = self.signature.inputs[0].name

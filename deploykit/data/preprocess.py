@@ -47,6 +47,12 @@ class Placement(NamedTuple):
         left, top, width, height = in_input
         return cls(resize.left + left * scale_x, resize.top + top * scale_y, width * scale_x, height * scale_y)
 
+    @classmethod
+    def of_input(cls, signature: Signature) -> "Placement":
+        """Returns the placement of an image that is the graph's whole input."""
+        height, width = signature.inputs[0].size
+        return cls.of(Rectangle(0, 0, width, height), signature)
+
 
 def read_image(path: str) -> Array | None:
     """Returns 8-bit BGR pixels, upright by the EXIF tag, or None if the file is missing, too large or no image."""

@@ -12,18 +12,21 @@ from deploykit.onnxkit.operators import Trait, has_trait
 from deploykit.onnxkit.provenance import label
 from deploykit.results import ModuleTime
 
-REFORMATS = "(reformats)"
-UNKNOWN = "(other)"
+_REFORMATS = "(reformats)"
+_UNKNOWN = "(other)"
 
 
 def times_by_module(graph: ir.Graph, layers: Iterable[LayerTime]) -> tuple[ModuleTime, ...]:
-    """Returns the time of each module, the slowest first. `graph` is the float graph, which records them."""
+    """Returns the time of each module, the slowest first.
+
+    `graph` is the float graph, in which each node records the module that it came from.
+    """
     nodes = {name_of(value): node for node in graph for value in node.outputs} | {name_of(node): node for node in graph}
     named = [(layer, [node for name in layer.names if (node := _node_named_in(name, nodes))]) for layer in layers]
     all_named = {node for _, own in named for node in own}
     milliseconds = defaultdict(list)
     for layer, own in named:
-        milliseconds[REFORMATS if layer.is_reformat else _module_of(own, all_named)].append(layer.milliseconds)
+        milliseconds[_REFORMATS if layer.is_reformat else _module_of(own, all_named)].append(layer.milliseconds)
     times = (ModuleTime(module=module, milliseconds=sum(own), layers=len(own)) for module, own in milliseconds.items())
     return tuple(sorted(times, key=lambda time: -time.milliseconds))
 
@@ -35,7 +38,7 @@ def _module_of(named: Sequence[ir.Node], all_named: Set[ir.Node]) -> str:
     """
     unnamed = [conv for node in named for conv in layers_behind(node.outputs[0]) - all_named]
     fused = [*named, *sorted(unnamed, key=name_of)]
-    return label(max(fused, key=lambda node: has_trait(node, Trait.MULTIPLIES_MATRICES))) if fused else UNKNOWN
+    return label(max(fused, key=lambda node: has_trait(node, Trait.MULTIPLIES_MATRICES))) if fused else _UNKNOWN
 
 
 def _node_named_in(name: str, nodes: Mapping[str, ir.Node]) -> ir.Node | None:

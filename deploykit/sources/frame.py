@@ -40,7 +40,8 @@ def with_frame(loaded: LoadedModel, size: tuple[int, int], form: ResizeForm) -> 
 
     model = loaded.source.traced_model.clone()
     tape = Tape()
-    frames = ir.val(spec.name, ir.DataType.UINT8, ir.Shape(["batch" if spec.dynamic_axes else spec.shape[0], *size, 3]))
+    shape = ir.Shape(["batch" if spec.dynamic_axes else spec.shape[0], *size, _CHANNELS])
+    frames = ir.val(spec.name, ir.DataType.UINT8, shape)
     if form is ResizeForm.RESIZE:
         resized = _record_resize(tape, frames, size, resize)
     else:

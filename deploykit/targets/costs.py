@@ -107,8 +107,10 @@ class Roofline:
 
     def _reformat_time(self, node: ir.Node) -> float:
         """An activation or a scale after a Concat fuses into no layer, so the data leaves INT8 and enters it again."""
+        if not self.charges_reformats:
+            return 0
         is_elementwise = has_trait(node, Trait.FUSES_INTO_LAYER) or node.op_type == "BatchNormalization"
-        if not self.charges_reformats or not is_elementwise or len(variables(node)) != 1:
+        if not is_elementwise or len(variables(node)) != 1:
             return 0
         concat = made_by(variables(node)[0], "Concat")
         if concat is None or len(shape_of(concat.outputs[0])) != 4:  # Only feature maps are ever INT8.

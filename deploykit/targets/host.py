@@ -40,9 +40,10 @@ CPU_INT8 = Int8Support(
     largest_dense_weight=63,
     # A float layer among integer ones costs a CPU much, so the search starts nearer to full INT8.
     shares=(0.98, 0.96, *Int8Support.shares),
-    remeasured_share=0,  # Then only the very worst layers can move, and a few images show which those are.
     # Those first plans lie near the limits on agreement, where a narrow pass on `train` may fail on other images.
     search_margin=0.85,
+    # So near to full INT8, only the very worst layers can stay in float, and a few images show which those are.
+    remeasured_share=0,
 )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from deploykit.core.record import Array, Tensors
 from deploykit.core.signature import Signature
-from deploykit.data.preprocess import Placement, Rectangle
+from deploykit.data.preprocess import Placement
 
 _LEAST_VISIBILITY = 0.5  # A keypoint is drawn if it is at least as likely to be visible as not.
 _CLASSES_DRAWN = 3  # Set by judgement. More captions would hide the image.
@@ -35,8 +35,7 @@ class View(NamedTuple):
     @classmethod
     def of_input(cls, signature: Signature) -> "View":
         """Returns the view of an image that is the graph's whole input."""
-        height, width = signature.inputs[0].size
-        return cls.of((height, width), Placement.of(Rectangle(0, 0, width, height), signature))
+        return cls.of(signature.inputs[0].size, Placement.of_input(signature))
 
     def to_image(self, points: Array) -> Array:
         """Maps x and y from the input's pixels to the image's."""

@@ -19,12 +19,12 @@ _NEXT_TO_NOTHING = 1e-9  # The price of a move that costs nothing or gains time,
 
 
 class _Move(NamedTuple):
-    """Some layers that could go from INT8 to float together. Each figure is a share."""
+    """Some layers that could go from INT8 to float together."""
 
     layers: set[ir.Node]
-    error: float  # Of the squared error that is left, it removes so much.
-    work: float  # Of the work that can be INT8, it takes so much.
-    time: float  # To the model's latency, it adds so much. This is negative where INT8 loses time.
+    error: float  # The share of the remaining squared error that the move removes.
+    work: float  # The share of the quantizable work that these layers do.
+    time: float  # The share that the move adds to the model's latency. It is negative where INT8 loses time.
 
     @property
     def pays(self) -> bool:

@@ -106,7 +106,7 @@ class OpenVinoRuntime(Runtime):
         return dict(zip(self._outputs, results.values(), strict=True))
 
     def layer_times(self, feeds: Tensors, runs: int) -> list[LayerTime]:
-        self(feeds)  # The first call needs care.
+        self(feeds)  # The first inference must hold `_FIRST_CALL`, and only `__call__` takes that lock.
         request = self._compile(self._config | {"PERF_COUNT": True}).create_infer_request()
         for _ in range(runs):
             request.infer([feeds[name] for name in self._inputs])
